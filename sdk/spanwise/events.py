@@ -56,6 +56,15 @@ class ToolUseStart(_Event):
 
 
 @dataclass
+class DeltaToolArguments(_Event):
+    """The next piece of a call's JSON arguments."""
+
+    tool_use_id: str
+    delta: str
+    type: Literal["delta_tool_arguments"] = field(default="delta_tool_arguments", init=False, repr=False)
+
+
+@dataclass
 class ToolUseEvent(_ItemEvent):
     tool_use_id: str
     name: str
@@ -116,6 +125,7 @@ Delta = DeltaOutputText | DeltaOutputReasoning
 Event = (
     Delta
     | ToolUseStart
+    | DeltaToolArguments
     | ToolUseEvent
     | ToolResultTextEvent
     | ToolResultFileEvent

@@ -153,8 +153,27 @@ class ToolResultFile(_Item):
         _require_url(self.content)
 
 
+@dataclass(frozen=True)
+class ProviderToolUse(_Item):
+    """A call that the provider ran itself, such as a web search. `content` is its JSON arguments."""
+
+    tool_use_id: str
+    name: str
+    content: str
+    type: Literal["provider_tool_use"] = field(default="provider_tool_use", kw_only=True, repr=False)
+
+
+@dataclass(frozen=True)
+class ProviderToolResult(_Item):
+    """What a `ProviderToolUse` found, as text for people to read. Its issuer gets `provider_data` back instead."""
+
+    tool_use_id: str
+    content: str
+    type: Literal["provider_tool_result"] = field(default="provider_tool_result", kw_only=True, repr=False)
+
+
 InputItem = InputText | InputFile
-OutputItem = OutputText | OutputReasoning | ToolUse
+OutputItem = OutputText | OutputReasoning | ToolUse | ProviderToolUse | ProviderToolResult
 ResultItem = ToolResultText | ToolResultFile
 FileItem = InputFile | ToolResultFile
 Item = InputItem | OutputItem | ResultItem | ContextSummary

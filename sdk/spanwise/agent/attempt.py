@@ -10,10 +10,19 @@ from typing import Any
 from spanwise.agent.history import claim_id
 from spanwise.agent.run import Run
 from spanwise.errors import ModelFailure, ScriptError
-from spanwise.events import AttemptDiscarded, Delta, DeltaOutputText, ToolUseStart, UsageEvent, item_event
+from spanwise.events import (
+    AttemptDiscarded,
+    Delta,
+    DeltaOutputText,
+    DeltaToolArguments,
+    ToolUseStart,
+    UsageEvent,
+    item_event,
+)
 from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse
 from spanwise.models import Model, ModelRequest, ModelResponse
 from spanwise.models.failures import cut_stream
+from spanwise.models.protocol import SentSettings
 from spanwise.tracing.run_spans import ModelSpan
 from spanwise.tracing.span import Span
 from spanwise.usage import UNREPORTED, Usage
@@ -125,6 +134,9 @@ class Attempt:
         stream = self._model.stream(self._request)
         try:
             async for event in stream:
+                if isinstance(event, SentSettings):
+                    self._span.set_settings(event.temperature, event.max_tokens, event.reasoning_effort)
+                    continue
                 if self._last_activity is None:
                     self._span.first_chunk()
                 self._last_activity = now = self._now()
@@ -132,7 +144,7 @@ class Attempt:
                     return event
                 if isinstance(event, ToolUseStart):
                     self._start_call(event, now)
-                elif event.delta:
+                elif event.delta and not isinstance(event, DeltaToolArguments):
                     self._add_delta(event, now)
                 elif self._calls:
                     self._calls[-1].last_delta_at = now

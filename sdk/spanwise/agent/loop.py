@@ -193,6 +193,8 @@ class Loop:
                 await run.wait_for_consumers()
                 if ending := self._after_tools(calls, await run_calls(run, calls)):
                     return ending
+            elif response.finish_reason == "pause":
+                continue
             elif output_tool is None:
                 return _Ending("length" if response.finish_reason == "length" else "stop", response.text, response.text)
             else:

@@ -4,11 +4,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from spanwise.events import Delta, ToolUseStart
+from spanwise.events import Delta, DeltaToolArguments, ToolUseStart
 from spanwise.items import Item, OutputItem, OutputText, ToolDef
 from spanwise.usage import UNREPORTED, Usage
 
-FinishReason = Literal["stop", "tool_call", "length", "content_filter"]
+# After "pause" the provider wants the same turn sent back, with its response so far, to go on with it.
+FinishReason = Literal["stop", "tool_call", "length", "content_filter", "pause"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,16 @@ class ModelResponse:
         return "".join(item.content for item in self.items if isinstance(item, OutputText))
 
 
-ModelOutputEvent = Delta | ToolUseStart | ModelResponse
+@dataclass(frozen=True, slots=True)
+class SentSettings:
+    """A model may yield this first, when it sends other settings than the request asked for. Spans then show these."""
+
+    temperature: float | None = None
+    max_tokens: int | None = None
+    reasoning_effort: str | None = None
+
+
+ModelOutputEvent = SentSettings | Delta | ToolUseStart | DeltaToolArguments | ModelResponse
 
 
 @runtime_checkable

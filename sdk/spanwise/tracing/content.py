@@ -16,6 +16,8 @@ from spanwise.items import (
     Item,
     OutputItem,
     OutputReasoning,
+    ProviderToolResult,
+    ProviderToolUse,
     ResultItem,
     ToolResultFile,
     ToolResultText,
@@ -126,6 +128,12 @@ def _part(item: Item, redact: Redact | None) -> dict[str, Any]:
         arguments = parse_object(text)
         arguments_or_text = text if arguments is None else arguments
         return {"type": "tool_call", "id": item.tool_use_id, "name": item.name, "arguments": arguments_or_text}
+    if isinstance(item, ProviderToolUse):
+        details = {"type": item.name, "arguments": parse_object(text) or text}
+        return {"type": "server_tool_call", "id": item.tool_use_id, "name": item.name, "server_tool_call": details}
+    if isinstance(item, ProviderToolResult):
+        details = {"type": "text", "content": text}
+        return {"type": "server_tool_call_response", "id": item.tool_use_id, "server_tool_call_response": details}
     if isinstance(item, ToolResultText):
         return {"type": "tool_call_response", "id": item.tool_use_id, "response": text, "is_error": item.is_error}
     return {"type": "reasoning" if isinstance(item, OutputReasoning) else "text", "content": text}

@@ -130,6 +130,7 @@ class ModelSpan(_MeasuredSpan):
         self._messages = agent.messages
         self._first_chunk: float | None = None
         self._usage: Usage | None = None
+        self.set_settings(temperature, max_tokens, reasoning_effort)
         labels = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": provider,
@@ -143,9 +144,6 @@ class ModelSpan(_MeasuredSpan):
             "spanwise.attempt.number": attempt,
             "spanwise.attempt.reason": reason,
             "gen_ai.request.stream": True,
-            "gen_ai.request.temperature": temperature,
-            "gen_ai.request.max_tokens": max_tokens,
-            "gen_ai.request.reasoning.level": reasoning_effort,
             "gen_ai.output.type": "json" if structured else None,
         }
         parent = agent.as_parent() if agent.recording else None
@@ -154,6 +152,14 @@ class ModelSpan(_MeasuredSpan):
     def describe_request(self, instructions: str | None, items: Sequence[Item], tools: Sequence[ToolDef]) -> None:
         if self._messages.capture and self.recording:
             self._messages.describe_request(self, instructions, items, tools)
+
+    def set_settings(self, temperature: float | None, max_tokens: int | None, reasoning_effort: str | None) -> None:
+        """Written when the attempt ends, since an attribute cannot be removed if the model leaves its setting out."""
+        self._settings = {
+            "gen_ai.request.temperature": temperature,
+            "gen_ai.request.max_tokens": max_tokens,
+            "gen_ai.request.reasoning.level": reasoning_effort,
+        }
 
     def first_chunk(self) -> None:
         self._first_chunk = time.perf_counter() - self._started
@@ -182,6 +188,7 @@ class ModelSpan(_MeasuredSpan):
                 "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
                 "spanwise.cost": usage.cost,
+                **self._settings,
                 **more,
             }
         )
