@@ -148,10 +148,12 @@ def to_message(item: Item) -> dict[str, Any] | None:
 def fit(value: Any, cap: int) -> tuple[str, bool]:
     """`value` as valid JSON of at most `cap` bytes, and whether it had to be cut."""
     encoded = msgspec.json.encode(value)
-    limit = cap - 300
+    limit = max(cap - 300, cap // 2)
     was_cut = False
     while len(encoded) > cap:
-        encoded, was_cut = msgspec.json.encode(_shrink(value, limit)) if limit else b"[]", True
+        if not limit:
+            return "[]", True
+        encoded, was_cut = msgspec.json.encode(_shrink(value, limit)), True
         limit = min(limit * cap // len(encoded), limit * 19 // 20)
     return encoded.decode(), was_cut
 

@@ -185,9 +185,11 @@ class ModelSpan(_MeasuredSpan):
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
-                "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+                # Not also the draft's `cache_write`: Langfuse would add a count that it does not know to the total.
+                "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
                 "spanwise.cost": usage.cost,
+                "gen_ai.usage.cost": usage.cost,
                 **self._settings,
                 **more,
             }

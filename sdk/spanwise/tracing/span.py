@@ -7,6 +7,7 @@ from contextvars import Token
 from types import TracebackType
 from typing import Any, Self
 
+import msgspec
 from opentelemetry import context, trace
 from opentelemetry.context import Context
 
@@ -16,6 +17,8 @@ from spanwise.tracing import content
 from spanwise.tracing.provider import current_tracer, logger
 
 _MAX_ERROR_CHARACTERS = 16_000
+# A provider does not publish its limit on an attribute's length, so we learn it from the first value that it cuts.
+_length_limits: dict[trace.Tracer | None, int] = {}
 
 
 def user_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,9 +54,11 @@ class Span:
         self.error_type: str | None = None
         self._truncated: list[str] = []
         self._token: Token[Context] | None = None
+        self._tracer: trace.Tracer | None = None
         try:
-            if tracer := current_tracer():
-                self.otel = tracer.start_span(name, parent, kind, attributes, links, start_time)
+            self._tracer = current_tracer()
+            if self._tracer:
+                self.otel = self._tracer.start_span(name, parent, kind, attributes, links, start_time)
         except Exception:
             logger.exception("Could not start a span.")
         self.recording = self.otel.is_recording()
@@ -79,8 +84,16 @@ class Span:
             self.set_fitted(key, *fitted)
 
     def set_fitted(self, key: str, encoded: str, was_cut: bool) -> None:
+        """Set JSON text. It stays valid under the provider's length limit, which would cut it anywhere."""
+        limit = _length_limits.get(self._tracer)
+        if limit is not None and len(encoded) > limit:
+            encoded, was_cut = content.fit(msgspec.json.decode(encoded), limit)[0], True
         self.otel.set_attribute(key, encoded)
-        if was_cut:
+        kept = getattr(self.otel, "attributes", {}).get(key, encoded)
+        if limit is None and len(kept) < len(encoded):
+            _length_limits[self._tracer] = len(kept)
+            self.set_fitted(key, encoded, was_cut)
+        elif was_cut:
             self._truncated.append(key)
             self.otel.set_attribute("spanwise.truncated", self._truncated)
 
