@@ -177,7 +177,7 @@ async def test_what_a_tool_may_return():
     found = await use([give], *(call("give", index=index) for index in range(len(values))))
     expected = ['{"x":1,"y":0}', '{"day":"2027-01-02"}', "null", "bad ? name", "look", picture.content]
     assert [item.content for item in found[:-1]] == expected
-    assert found[-2].type == "tool_result_file" and found[-1].is_error
+    assert found[-2].type == "tool_result_file" and found[-1].content.startswith("The call ran")
 
 
 async def test_model_output_ends_the_run():
