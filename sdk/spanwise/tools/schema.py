@@ -1,13 +1,17 @@
 """One pydantic schema validates a tool's arguments or a run's output, and is what the model sees."""
 
-import inspect
-import typing
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+
+from spanwise.tools.context import RunContext
+from spanwise.tools.docstrings import split_docstring
+from spanwise.tools.quoted_json import unquote_json
+from spanwise.tools.signature import Signature
 
 _MAX_PROBLEMS = 10
 
@@ -32,21 +36,65 @@ def _model_adapter(fields: dict[str, Any]) -> TypeAdapter[Any]:
     return TypeAdapter(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
 
 
+def _core_nodes(node: Any) -> Iterator[dict[str, Any]]:
+    """Every part of what pydantic validates. That can be more than the JSON schema shows."""
+    if isinstance(node, dict):
+        is_schema = isinstance(node.get("type"), str)
+        if is_schema:
+            yield node
+        children = [child for key, child in node.items() if not (is_schema and key in ("default", "metadata"))]
+    else:
+        children = node
+    for child in children:
+        if isinstance(child, dict | list | tuple):
+            yield from _core_nodes(child)
+
+
+class _Parser:
+    """Validates a model's JSON into values that hold no context, and that share no data with earlier ones."""
+
+    def __init__(self, adapter: TypeAdapter[Any]) -> None:
+        nodes = list(_core_nodes(adapter.core_schema))
+        if any(isinstance(node.get("cls"), type) and issubclass(node["cls"], RunContext) for node in nodes):
+            raise TypeError("a model would fill in a RunContext. Take the context as a parameter of its own.")
+        self._validate = adapter.validate_json
+        self.json_schema = _json_schema(adapter)
+        # pydantic copies a default only if it is unhashable, but a hashable dataclass or model can be changed too.
+        hashable = [node["default"] for node in nodes if "default" in node and isinstance(node["default"], Hashable)]
+        self._must_copy = any(map(_is_record, hashable))
+        # Others, such as a sentinel or a client, are meant to be that very object.
+        self._never_copied = {id(default): default for default in hashable if not _is_record(default)}
+
+    def parse(self, text: str) -> Any:
+        try:
+            value = _validated(self._validate, text)
+        except ValueError:
+            unquoted = unquote_json(text, self.json_schema)
+            if unquoted == text:
+                raise
+            value = _validated(self._validate, unquoted)
+        return copy.deepcopy(value, dict(self._never_copied)) if self._must_copy else value
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
+
+
 class Schema:
     """Any type as a JSON object. Providers accept no other root, so other types go under "value"."""
 
     def __init__(self, value_type: Any) -> None:
-        self._bare = self._adapter = TypeAdapter[Any](value_type)
-        self.json_schema = _json_schema(self._bare)
-        self._wrapped = "properties" not in self.json_schema
-        if self._wrapped:
-            self._adapter = _model_adapter({"value": (value_type, ...)})
-            self.json_schema = _json_schema(self._adapter)
+        self._bare = TypeAdapter[Any](value_type)
+        self._parser = _Parser(self._bare)
+        self.is_wrapped = "properties" not in self._parser.json_schema
+        if self.is_wrapped:
+            self._parser = _Parser(_model_adapter({"value": (value_type, ...)}))
+        self.json_schema = self._parser.json_schema
 
     def parse(self, text: str) -> Any:
         """Raises ValueError with a message for the model."""
-        value = _validated(self._adapter.validate_json, text)
-        return value.value if self._wrapped else value
+        value = self._parser.parse(text)
+        return value.value if self.is_wrapped else value
 
     def parse_bare(self, text: str) -> Any:
         return _validated(self._bare.validate_json, text)
@@ -56,47 +104,63 @@ class Schema:
 
     def to_json_value(self, value: Any) -> Any:
         dumped = self._bare.dump_python(value, mode="json", by_alias=True)
-        return {"value": dumped} if self._wrapped else dumped
+        return {"value": dumped} if self.is_wrapped else dumped
 
 
 class SignatureSchema(Schema):
     """A function's parameters. It parses to their keyword arguments."""
 
-    def __init__(
-        self, function: Callable[..., Any], parameters: Sequence[inspect.Parameter], descriptions: dict[str, str]
-    ) -> None:
-        written = {
-            parameter.name: parameter.annotation
-            for parameter in parameters
-            if parameter.annotation is not parameter.empty
-        }
-        namespace = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
-        try:
-            hints = typing.get_type_hints(SimpleNamespace(__annotations__=written), namespace, include_extras=True)
-        except NameError as error:
-            raise TypeError(f"A tool's parameter types must be defined at module level: {error}.") from None
+    is_wrapped = False
+
+    def __init__(self, signature: Signature, types: dict[str, Any]) -> None:
+        parameters = signature.visible
         # Aliases let a parameter be called "json", "copy" or "_id", which pydantic keeps for itself.
         self._names = {f"field_{position}": parameter.name for position, parameter in enumerate(parameters)}
-        self._adapter = _model_adapter(
-            {
-                field: (
-                    Annotated[hints.get(parameter.name, Any), Field(alias=parameter.name)],
-                    ... if parameter.default is parameter.empty else parameter.default,
-                )
-                for field, parameter in zip(self._names, parameters, strict=True)
-            }
-        )
-        self.json_schema = _json_schema(self._adapter)
-        for name, description in descriptions.items():
-            if description and name in self.json_schema["properties"]:
-                self.json_schema["properties"][name].setdefault("description", description)
+        fields = {
+            field: (
+                Annotated[types[parameter.name], Field(alias=parameter.name)],
+                ... if parameter.default is parameter.empty else parameter.default,
+            )
+            for field, parameter in zip(self._names, parameters, strict=True)
+        }
+        self._parser = _Parser(_model_adapter(fields))
+        self.json_schema = self._parser.json_schema
 
     def parse(self, text: str) -> dict[str, Any]:
-        fields = vars(_validated(self._adapter.validate_json, text))
+        fields = vars(self._parser.parse(text))
         return {name: fields[field] for field, name in self._names.items()}
 
     def to_json_value(self, value: Any) -> Any:
         return TypeAdapter(Any).dump_python(value, mode="json", by_alias=True)
+
+
+def tool_schema(signature: Signature, value_type: Any, docstring: str) -> tuple[Schema, str]:
+    """A tool's schema, with what the docstring says of each parameter, and the rest of the docstring.
+
+    The schema is that of `value_type`, or, if that is None, of the signature.
+    """
+    if isinstance(value_type, dict | list | str):
+        raise TypeError(f"{signature.owner}: parameters must be a type, such as a pydantic model or list[int].")
+    if value_type is None and signature.takes_any_keyword:
+        raise TypeError(f"{signature.owner}: a model cannot fill in ** parameters. Use named parameters.")
+    types = signature.types() if value_type is None else {}
+    try:
+        schema = SignatureSchema(signature, types) if value_type is None else Schema(value_type)
+    except (TypeError, PydanticUserError) as error:
+        raise TypeError(f"{signature.owner}: {error}") from error
+
+    properties = dict(schema.json_schema["properties"])
+    if schema.is_wrapped:
+        name = signature.value_parameter()
+        properties[name], types[name] = properties["value"], value_type
+    hidden = dict.fromkeys([*signature.contexts, *signature.bound], "")
+    description, texts = split_docstring(docstring, hidden | {name: str(types.get(name, "")) for name in properties})
+    for name, text in texts.items():
+        if text and name in properties:
+            # A pydantic Field may have described it already.
+            both = dict.fromkeys([properties[name].get("description"), text])
+            properties[name]["description"] = "\n".join(filter(None, both))
+    return schema, description
 
 
 def _validated(validate: Callable[[Any], Any], value: object) -> Any:

@@ -1,22 +1,35 @@
 """Tools made from functions."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, overload
 
 from spanwise.items import ToolDef, wire_name
 from spanwise.threads import resolved, run_in_thread
+from spanwise.tools.approval import ArgumentRule
 from spanwise.tools.context import RunContext
+from spanwise.tools.options import check_flag_or_function, check_timeout, require
+from spanwise.tools.signature import Signature, docstring_of, name_of
 
 NeedsApproval = bool | Callable[..., Any]
 
 
 class Tool:
-    """`execute` gets one value of the type `parameters`. With no `parameters`, its own signature is the schema.
+    """A function that a model can call. `@tool` makes one; call this class to give `parameters` as a type.
 
-    `needs_approval` is a flag, or a function that takes the tool's arguments, or some of them by name.
+        Tool(name="total", description="Add numbers.", parameters=list[float], execute=lambda numbers: sum(numbers))
+
+    Args:
+        execute: The function, sync or async. A parameter of the type `RunContext` is hidden from the model.
+        name: What the model calls it. By default, the function's name.
+        description: What the model reads. By default, the function's docstring.
+        parameters: Any type that pydantic can validate; `execute` gets one value of it. By default, the
+            parameters of `execute` are the schema.
+        retries: How often to try again after an exception other than `ToolError`.
+        timeout: Seconds for one try.
+        needs_approval: A flag, or a function that takes any of the arguments of `execute` by name, and optionally
+            a `RunContext`. When it is true, the run pauses before the call.
     """
 
     # Whether a toolset provides it.
@@ -35,32 +48,37 @@ class Tool:
         timeout: float | None = None,
         needs_approval: NeedsApproval = False,
     ) -> None:
-        # Imported here, to keep pydantic out of the start-up of programs that have no tools.
-        import docstring_parser
-
-        from spanwise.tools.schema import Schema, SignatureSchema
-
-        function = execute.func if isinstance(execute, partial) else execute
-        name = name or getattr(function, "__name__", "<lambda>")
-        if name == "<lambda>":
+        require(callable(execute), "Tool", "execute", "a function", execute)
+        name = name_of(execute) if name is None else name
+        if name is None:
             raise TypeError("This function has no name. Wrap it: tool(name=...)(function).")
-        if retries < 0 or (timeout is not None and timeout <= 0):
-            raise ValueError(f"Tool {name}: retries must be at least 0, and timeout above 0.")
-        self.execute, self.retries, self.timeout, self.needs_approval = execute, retries, timeout, needs_approval
+        require(isinstance(name, str) and bool(name.strip()), "Tool", "name", "a string that is not blank", name)
+        owner = f"Tool {name}"
+        require(isinstance(description, str | None), owner, "description", "a string", description)
+        require(type(retries) is int, owner, "retries", "a whole number", retries)
+        if retries < 0:
+            raise ValueError(f"{owner}: retries must be at least 0.")
+        if timeout is not None:
+            check_timeout(owner, timeout)
+        self.execute, self.retries, self.timeout = execute, retries, timeout
         self.is_async = inspect.iscoroutinefunction(execute) or inspect.iscoroutinefunction(type(execute).__call__)
-        self._context_name, visible = _split_parameters(name, execute)
-        self._takes_value = parameters is not None
-        if self._takes_value and not visible:
-            raise TypeError(f"Tool {name}: execute must take one argument, of the type given as parameters.")
-        self._value_name = visible[0].name if self._takes_value else ""
-        docstring = docstring_parser.parse(inspect.getdoc(function) or "")
-        descriptions = {entry.arg_name: entry.description or "" for entry in docstring.params}
-        self._schema: Schema = (
-            Schema(parameters) if self._takes_value else SignatureSchema(execute, visible, descriptions)
-        )
-        summary = (docstring.description or "").strip() if description is None else description
-        self.definition = ToolDef(name, summary, self._schema.json_schema)
-        self._approval_names = self._names_for_approval([parameter.name for parameter in visible])
+
+        # Imported here, to keep pydantic out of the start-up of programs that have no tools.
+        from spanwise.tools.schema import tool_schema
+
+        self._signature = Signature(execute, owner)
+        # With `parameters`, the name under which `execute` takes the one value.
+        self._value_name = None if parameters is None else self._signature.value_parameter()
+        self._schema, summary = tool_schema(self._signature, parameters, docstring_of(execute))
+        self.definition = ToolDef(name, summary if description is None else description, self._schema.json_schema)
+
+        check_flag_or_function(owner, "needs_approval", needs_approval)
+        self.needs_approval = needs_approval
+        self._rule = self._read_rule(needs_approval) if callable(needs_approval) else None
+
+    def _read_rule(self, function: Callable[..., Any]) -> ArgumentRule:
+        names = [self._value_name] if self._value_name else [one.name for one in self._signature.visible]
+        return ArgumentRule(function, names, self._signature.owner)
 
     @property
     def name(self) -> str:
@@ -74,65 +92,30 @@ class Tool:
         return self.execute(*arguments, **keywords)
 
     def parse(self, arguments: str) -> Any:
-        """Validate the model's JSON. Raises ValueError with a message for the model."""
+        """Validate the model's JSON into values that no other call shares. Raises ValueError, worded for the model."""
         return self._schema.parse("{}" if arguments.strip() in ("", "null") else arguments)
 
     def to_json_value(self, parsed: Any) -> Any:
+        """What `parse` gave, as plain data."""
         return self._schema.to_json_value(parsed)
 
-    def _keywords(self, parsed: Any, context: RunContext[Any]) -> dict[str, Any]:
-        keywords = {self._value_name: parsed} if self._takes_value else dict(parsed)
-        return keywords | {self._context_name: context} if self._context_name else keywords
+    def _by_name(self, parsed: Any) -> Any:
+        return {self._value_name: parsed} if self._value_name else parsed
 
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> Any:
-        call = partial(self.execute, **self._keywords(parsed, context))
+        """Run the function once. It may change `parsed`, so parse afresh for each try."""
+        call = partial(self.execute, **self._by_name(parsed), **self._signature.context_keywords(context))
         value = call() if self.is_async else await run_in_thread(call)
         return await resolved(value)
 
-    def _names_for_approval(self, visible: list[str]) -> tuple[str | None, list[str]]:
-        if not callable(self.needs_approval):
-            return None, []
-        context_name, wanted = _split_parameters(self.name, self.needs_approval, allow_any=True)
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted):
-            return context_name, visible
-        names = [
-            parameter.name for parameter in wanted if parameter.default is parameter.empty or parameter.name in visible
-        ]
-        if not self._takes_value and not set(names) <= set(visible):
-            raise TypeError(f"Tool {self.name}: needs_approval takes arguments by name, from: {', '.join(visible)}.")
-        return context_name, names
-
     async def asks_approval(self, parsed: Any, context: RunContext[Any]) -> bool:
+        """Whether this call must wait for a decision. The rule may change `parsed`, so do not run the tool on it."""
         if not callable(self.needs_approval):
             return self.needs_approval
-        context_name, names = self._approval_names
-        keywords = {name: parsed if self._takes_value else parsed[name] for name in names}
-        answer = self.needs_approval(**keywords | ({context_name: context} if context_name else {}))
-        return bool(await resolved(answer))
-
-
-def _split_parameters(
-    name: str, function: Callable[..., Any], *, allow_any: bool = False
-) -> tuple[str | None, list[inspect.Parameter]]:
-    """The name of the function's RunContext parameter, and its other parameters."""
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(f"Tool {name} is a generator. A tool must return its result.")
-    context_name, visible = None, []
-    # What a partial has bound is the application's choice, not the model's.
-    bound = function.keywords if isinstance(function, partial) else {}
-    for parameter in inspect.signature(function).parameters.values():
-        # Matched as text, so that the deps type may be imported for type checking only.
-        if re.match(r"(<class ')?[\w.]*\bRunContext\b", str(parameter.annotation)) or (
-            parameter.name == "ctx" and parameter.annotation is parameter.empty
-        ):
-            context_name = parameter.name
-        elif parameter.name == "self":
-            raise TypeError(f"Tool {name} is a method. Leave it undecorated, and pass instance.{name} in tools.")
-        elif parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and not allow_any:
-            raise TypeError(f"Tool {name}: a model cannot fill in {parameter}. Use named parameters.")
-        elif parameter.name not in bound:
-            visible.append(parameter)
-    return context_name, visible
+        # The attribute may have been set since the tool was made.
+        if self._rule is None or self._rule.function is not self.needs_approval:
+            self._rule = self._read_rule(self.needs_approval)
+        return await self._rule.applies(self._by_name(parsed), context)
 
 
 @overload
@@ -147,8 +130,16 @@ def tool(
     needs_approval: NeedsApproval = False,
 ) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a tool from a function. Its types and docstring become the schema."""
-    return Tool(execute=function, **options) if function else lambda function: Tool(execute=function, **options)
+    """Make a tool from a function, as `@tool` or `@tool(retries=1, timeout=10)`.
+
+    The function's types and docstring become what the model sees. The options `name`, `description`, `retries`,
+    `timeout` and `needs_approval` are those of `Tool`. The result can still be called as the function.
+    """
+    if function is None:
+        return lambda function: Tool(execute=function, **options)
+    if not callable(function):
+        raise TypeError('tool takes a function. Give options by name, as in @tool(name="search").')
+    return Tool(execute=function, **options)
 
 
 def index_tools(tools: Sequence[Tool]) -> dict[str, Tool]:

@@ -9,37 +9,51 @@ from typing import Any, Protocol, runtime_checkable
 
 from spanwise.items import ToolDef, parse_object
 from spanwise.threads import resolved
+from spanwise.tools.approval import check_toolset
 from spanwise.tools.context import RunContext
+from spanwise.tools.quoted_json import unquote_json
 from spanwise.tools.tool import Tool
 
 
 @runtime_checkable
 class Tools(Protocol):
-    """It may also have `needs_approval`: a flag, or a function of a tool's name and arguments."""
+    """A toolset: any object with these four methods can go in an agent's `tools`.
 
-    async def open(self) -> None: ...
+    It may also have `needs_approval`: a flag, or a function of a tool's name and its arguments, sync or async.
+    """
 
-    async def close(self) -> None: ...
+    async def open(self) -> None:
+        """Called before the first use. Runs that overlap on one event loop share one opening."""
 
-    async def list_tools(self) -> Sequence[ToolDef]: ...
+    async def close(self) -> None:
+        """Called when the last of those runs has ended."""
+
+    async def list_tools(self) -> Sequence[ToolDef]:
+        """The tools that the model may call. Asked once in each run."""
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         """Return whatever a function tool may. The toolset validates its own arguments."""
 
 
 class ToolsetTool(Tool):
+    """One of the tools that a toolset listed."""
+
     external = True
     is_async = True
     retries = 0
     timeout = None
 
     def __init__(self, toolset: Tools, definition: ToolDef) -> None:
+        if not isinstance(definition, ToolDef):
+            raise TypeError(f"list_tools must return ToolDef values, not {type(definition).__name__}.")
         self._toolset = toolset
         self.definition = definition
         self.needs_approval = getattr(toolset, "needs_approval", False)
 
     def parse(self, arguments: str) -> dict[str, Any]:
-        parsed = {} if arguments.strip() in ("", "null") else parse_object(arguments)
+        if arguments.strip() in ("", "null"):
+            return {}
+        parsed = parse_object(unquote_json(arguments, self.definition.parameters))
         if parsed is None:
             raise ValueError("Invalid JSON: the arguments must be one JSON object.")
         return parsed
@@ -76,6 +90,8 @@ async def held_open(toolset: Tools) -> AsyncIterator[None]:
             if not users.is_open:
                 await toolset.open()
                 users.is_open = True
+        # After opening, which may be what sets the rule.
+        check_toolset(toolset)
         yield
     finally:
         users.count -= 1

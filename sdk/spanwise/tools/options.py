@@ -1,0 +1,20 @@
+"""Checks of the options that tools and toolsets share."""
+
+
+def require(is_valid: bool, owner: str, option: str, expected: str, value: object) -> None:
+    """Names only the type of a wrong value, since the value may be a secret."""
+    if not is_valid:
+        raise TypeError(f"{owner}: {option} must be {expected}; this {type(value).__name__} is not.")
+
+
+def check_timeout(owner: str, timeout: object) -> None:
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    require(is_number, owner, "timeout", "a number of seconds", timeout)
+    if isinstance(timeout, int | float) and not timeout > 0:
+        raise ValueError(f"{owner}: timeout must be above 0.")
+
+
+def check_flag_or_function(owner: str, option: str, value: object) -> None:
+    # A class is callable, but calling it gives an instance and not an answer.
+    is_function = callable(value) and not isinstance(value, type)
+    require(isinstance(value, bool) or is_function, owner, option, "True, False or a function", value)
