@@ -282,3 +282,24 @@ async def test_a_broken_attempt_is_replaced_by_the_fallback(route, server, backu
     assert (len(server.requests), len(backup.requests)) == (step != "refused", 1)
     assert [span.attributes.get("error.type") for span in spans.named("chat")] == [notices[-1].kind, None]
     assert_sendable(stream.result.history)
+
+
+async def test_half_a_character_does_not_end_the_run(route, server):
+    # The stand-in sends a chunk for each word, and for each half of the arguments.
+    arguments = '{"text": "abcdefg\ud83d\ude00hijklmnopqrstuv"}'
+
+    async def echo(text: str):
+        return text
+
+    first = Answer("A \udc00 b", "Hm \ud83d so.", SIGNATURE, [("call_a1", "echo", arguments)])
+    server.script(first, Answer(["Look: \ud83d", "\ude00", " \ud83d", " done."]))
+    stream = Agent(make_model(route, server), tools=[echo], retry_strategy=ONCE).stream("Hi")
+    streamed = "".join(event.delta for event in await collect(stream) if event.type == "delta_output_text")
+    assert stream.result.output == "Look: 😀 ? done." and streamed == "A ? b" + stream.result.output
+    assert results(stream.result.history) == ["abcdefg😀hijklmnopqrstuv"]
+
+
+async def test_very_deep_arguments_do_not_end_the_run(route, server):
+    server.script(Answer(calls=[("call_a1", "unknown", '{"a":' * 300 + "1" + "}" * 300)]), "Sorry.")
+    assert (await Agent(make_model(route, server), tools=[add], retry_strategy=ONCE).run("Hi")).output == "Sorry."
+    assert server.requests[1].text.count("{") < 100

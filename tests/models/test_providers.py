@@ -401,3 +401,18 @@ async def test_claude_keeps_thinking_through_its_own_tool_turn(server):
     for body in (request.body for request in server.requests):
         assert body["thinking"]["budget_tokens"] < body["max_tokens"] == 2000
         assert not body.keys() & {"temperature", "tool_choice"}
+
+
+def test_litellm_may_rename_the_modules_that_we_warm_up(server, tmp_path):
+    server.default = "Hi."
+    code = f"""
+        import importlib
+        from spanwise import Agent, models
+
+        def renamed(name, package=None, real=importlib.import_module):
+            return real(name.replace("litellm.proxy.", "litellm.renamed."), package)
+
+        importlib.import_module = renamed
+        print(Agent(models.litellm_model("openai/local", base_url="{server.url}")).run_sync("Hi").output)
+    """
+    assert run_python(code, tmp_path).stdout == "Hi.\n"

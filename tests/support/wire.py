@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Answer:
-    text: str = ""
+    # A string is sent word by word, and a list piece by piece.
+    text: str | list = ""
     reasoning: str = ""
     signature: str = ""
     # Each is (id, name, arguments).
@@ -20,6 +21,8 @@ class Answer:
 
 
 def words(text):
+    if isinstance(text, list):
+        return text
     return [word + " " for word in text.split(" ")[:-1]] + text.split(" ")[-1:] if text else []
 
 

@@ -15,10 +15,12 @@ from spanwise.models.codec import Decoder
 from spanwise.models.failures import cut_stream
 from spanwise.models.files import IMAGES_AND_PDF, FilePolicy
 from spanwise.models.info import ModelInfo, Prices
-from spanwise.models.protocol import ModelOutputEvent, ModelRequest, ModelResponse
+from spanwise.models.options import check_options, token_limit
+from spanwise.models.protocol import ModelOutputEvent, ModelRequest, ModelResponse, SentSettings
 from spanwise.usage import Usage
 
 _SECRET_NAME = re.compile(r"(key|token|secret|password)$", re.IGNORECASE)
+_REASONS_UNASKED = re.compile(r"\b(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok-[4-9]|claude-[a-z]+-[5-9])")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Provider:
     default_url: str | None = None
     accepted_files: tuple[str, ...] = IMAGES_AND_PDF
     fetches_images: bool = True
+    factory_options: tuple[str, ...] = ()
 
 
 def missing_key(variables: Sequence[str]) -> ModelFailure:
@@ -39,6 +42,15 @@ def missing_key(variables: Sequence[str]) -> ModelFailure:
 
 def _first_set(variables: tuple[str, ...]) -> str | None:
     return next((value for name in variables if (value := os.environ.get(name, "").strip())), None)
+
+
+def changed_settings(request: ModelRequest, body: Mapping[str, Any]) -> SentSettings | None:
+    """The settings in a request's body, if they are not the ones asked for."""
+    effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
+    if not effort and "thinking" in body:
+        effort = request.reasoning_effort
+    sent = SentSettings(body.get("temperature"), token_limit(body), effort)
+    return None if sent == SentSettings(request.temperature, request.max_tokens, request.reasoning_effort) else sent
 
 
 @lru_cache(maxsize=256)
@@ -62,17 +74,22 @@ class ProviderModel(ABC):
         prices: Prices | None = None,
         allow_private_urls: bool = False,
         prompt_caching: bool = True,
+        max_concurrency: int | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(prices, Prices | None):
             raise TypeError("prices must be a spanwise.models.Prices(input, output), in dollars for a million tokens.")
+        if max_concurrency is not None and (type(max_concurrency) is not int or max_concurrency < 1):
+            raise ValueError("max_concurrency must be a whole number, at least 1, or None.")
+        self.max_concurrency = max_concurrency
         self.provider = provider.name
         self.name = name
         self._spec = provider
         self._api_key = api_key.strip() if api_key else None
         # api_base is litellm's name for it.
         self._base_url: str | None = options.pop("api_base", None) or base_url
-        self._headers = dict(headers or {})
+        self._headers = dict(headers or {}) | dict(options.pop("extra_headers", None) or {})
+        check_options(options, own_names=provider.factory_options, litellm_route=provider.litellm_prefix)
         self._context_window = context_window
         self._prices = prices
         self._options = options
@@ -107,6 +124,13 @@ class ProviderModel(ABC):
         if self._spec.key_variables and not self._key():
             raise missing_key(self._spec.key_variables)
         await self._load()
+
+    def reasons_in_silence(self, request: ModelRequest) -> bool:
+        """Whether the model may think for minutes before its first event."""
+        effort = self._options.get("reasoning_effort", request.reasoning_effort)
+        if effort or self._options.keys() & {"thinking", "reasoning"}:
+            return effort != "none"
+        return bool(_REASONS_UNASKED.search(self.name))
 
     async def info(self) -> ModelInfo:
         given = self._context_window is not None and self._prices is not None

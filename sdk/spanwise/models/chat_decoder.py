@@ -10,7 +10,7 @@ from msgspec import Struct
 from spanwise.errors import ModelFailure
 from spanwise.events import Delta, ToolUseStart
 from spanwise.items import to_json
-from spanwise.models.codec import STILL_WORKING, Decoder, Json, PartialCall, malformed, read_usage
+from spanwise.models.codec import STILL_WORKING, Decoder, Json, PartialCall, event_reader, read_usage
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import FinishReason
 
@@ -55,7 +55,7 @@ class Chunk(Struct, gc=False):
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(Chunk).decode
+_decode = event_reader(Chunk)
 _FINISH_REASONS: dict[str, FinishReason] = {
     "length": "length",
     "max_tokens": "length",
@@ -72,11 +72,7 @@ class ChatDecoder(Decoder):
         self._by_index: dict[int | None, PartialCall] = {}
 
     def feed_json(self, event: bytes) -> list[Delta | ToolUseStart]:
-        try:
-            chunk = _decode(event)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise malformed(error) from None
-        return self.feed(chunk)
+        return self.feed(_decode(event))
 
     def feed(self, chunk: Chunk) -> list[Delta | ToolUseStart]:
         if chunk.error:
@@ -169,7 +165,7 @@ def _is_whole(call: PartialCall) -> bool:
         return False
     try:
         msgspec.json.decode("".join(call.arguments))
-    except msgspec.DecodeError:
+    except (ValueError, RecursionError):
         return False
     return True
 

@@ -1,12 +1,13 @@
 """What the wire formats share: safe ids, signatures kept for their issuer, and encoding each item once."""
 
 import hashlib
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -23,8 +24,8 @@ from spanwise.items import (
     ResultItem,
     ToolResultText,
     ToolUse,
+    encodable,
     parse_object,
-    to_json,
 )
 from spanwise.models.files import FilePolicy, WireFile
 from spanwise.models.protocol import FinishReason, ModelRequest, ModelResponse
@@ -32,6 +33,8 @@ from spanwise.usage import UNREPORTED, Usage
 
 Json = dict[str, Any]
 STILL_WORKING = DeltaOutputText("")
+_Event = TypeVar("_Event")
+_MAX_DEPTH = 64
 _SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
@@ -43,7 +46,18 @@ def wire_id(tool_use_id: str) -> str:
 
 def wire_arguments(call: ToolUse) -> str:
     """Providers refuse a history that holds broken arguments. The call's result already says what was wrong."""
-    return "{}" if parse_object(call.content) is None else call.content
+    arguments = parse_object(call.content)
+    return "{}" if arguments is None or _too_deep(arguments) else call.content
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [inner for container in containers for inner in container if isinstance(inner, dict | list)]  # type: ignore[attr-defined]
+        if not level:
+            return False
+    return True
 
 
 def wire_text(item: InputText | ContextSummary | ToolResultText) -> str:
@@ -133,27 +147,34 @@ class Decoder(ABC):
         self.response_id: str | None = None
         self.model: str | None = None
         self.received_any = False
+        self._half_character = ""
 
     @abstractmethod
     def feed_json(self, event: bytes) -> list[Any]:
         """The deltas and tool starts in one event."""
 
     def text(self, text: str) -> Delta:
-        self._extend(OutputText, text)
-        return DeltaOutputText(text)
+        return DeltaOutputText(self._extend(OutputText, text))
 
     def reasoning(self, text: str) -> Delta:
-        self._extend(OutputReasoning, text)
-        return DeltaOutputReasoning(text)
+        return DeltaOutputReasoning(self._extend(OutputReasoning, text))
 
-    def _extend(self, item_class: type[OutputText | OutputReasoning], text: str) -> None:
+    def _extend(self, item_class: type[OutputText | OutputReasoning], text: str) -> str:
+        if self._half_character or not text.isascii():
+            # A server that counts in UTF-16 can end a chunk in the middle of a character.
+            text, self._half_character = self._half_character + text, ""
+            if "\ud800" <= text[-1:] <= "\udbff":
+                text, self._half_character = text[:-1], text[-1]
+            if not (text := _mended(text)):
+                return text
         if self._segments and self._segments[-1][0] is item_class:
             self._segments[-1][1].append(text)
         else:
             self._segments.append((item_class, [text]))
+        return text
 
     def _sealed(self, state: Json) -> str | None:
-        return to_json({"issuer": self._issuer, **state}) if state else None
+        return _mended(json.dumps({"issuer": self._issuer, **state}, ensure_ascii=False)) if state else None
 
     def response(self, finish_reason: FinishReason) -> ModelResponse:
         items: list[OutputItem] = [item_class("".join(parts)) for item_class, parts in self._segments]
@@ -164,7 +185,7 @@ class Decoder(ABC):
             else:
                 items.append(OutputReasoning("", provider_data=self._sealed(self.state)))
         for call in self.calls:
-            arguments = "".join(call.arguments) or "{}"
+            arguments = _mended("".join(call.arguments)) or "{}"
             if arguments == "{}" and finish_reason == "length" and call is self.calls[-1]:
                 # A call cut off before its arguments must not pass for one that has none.
                 arguments = "{"
@@ -172,6 +193,28 @@ class Decoder(ABC):
         if self.calls and finish_reason == "stop":
             finish_reason = "tool_call"
         return ModelResponse(items, finish_reason, self.usage, self.response_id, self.model)
+
+
+def _mended(text: str) -> str:
+    """Join the halves of surrogate pairs, and replace those that stay alone."""
+    return encodable(text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass"))
+
+
+def event_reader(shape: type[_Event]) -> Callable[[bytes], _Event]:
+    decode = msgspec.json.Decoder(shape).decode
+
+    def read(event: bytes) -> _Event:
+        try:
+            return decode(event)
+        except (ValueError, RecursionError):
+            pass
+        try:
+            # Slower, but it takes the lone surrogates that msgspec refuses.
+            return msgspec.convert(json.loads(event.decode(errors="replace")), shape)
+        except (ValueError, RecursionError) as error:
+            raise malformed(error) from None
+
+    return read
 
 
 def malformed(error: Exception) -> ModelFailure:

@@ -9,10 +9,11 @@ import msgspec
 
 from spanwise.errors import ModelFailure
 from spanwise.models import transport
-from spanwise.models.base import ProviderModel
+from spanwise.models.base import ProviderModel, changed_settings
 from spanwise.models.chat_decoder import ChatDecoder
 from spanwise.models.chat_encoder import ChatEncoder, chat_parameters
 from spanwise.models.codec import Decoder, Json
+from spanwise.models.options import with_options
 from spanwise.models.protocol import ModelOutputEvent, ModelRequest
 from spanwise.models.responses_codec import ResponsesDecoder, ResponsesEncoder, responses_parameters
 
@@ -30,6 +31,11 @@ class HttpModel(ProviderModel):
     async def _load(self) -> None:
         await transport.load()
 
+    def _parameters(self, request: ModelRequest) -> Json:
+        parameters = with_options(chat_parameters(request, native_output=True), self._options)
+        extra_body = parameters.pop("extra_body", {})
+        return {**parameters, **extra_body}
+
     def _request_headers(self) -> dict[str, str]:
         headers = {"content-type": "application/json"}
         if key := self._key():
@@ -39,6 +45,8 @@ class HttpModel(ProviderModel):
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
         try:
             url, body, decoder = await self._build(request)
+            if settings := changed_settings(request, body):
+                yield settings
             reads = transport.post_for_events(url, self._request_headers(), msgspec.json.encode(body))
             async with aclosing(reads):
                 async for events in reads:
@@ -75,12 +83,12 @@ class ChatCompletionsModel(HttpModel):
     async def _build(self, request: ModelRequest) -> Post:
         issuer = self._issuer()
         messages = await ChatEncoder(issuer, self._files).messages(request, as_bytes=True)
-        body = {"model": self.name, **chat_parameters(request, native_output=True), **self._options}
+        body = {"model": self.name, **self._parameters(request)}
         url = endpoint(str(self._base_url), "chat/completions")
         return Post(url, body | {"messages": messages}, ChatDecoder(issuer))
 
 
 class ResponsesModel(HttpModel):
     async def _build(self, request: ModelRequest) -> Post:
-        parameters = responses_parameters(chat_parameters(request, native_output=True) | self._options)
+        parameters = responses_parameters(self._parameters(request))
         return await self._responses_post(request, str(self._base_url), parameters)

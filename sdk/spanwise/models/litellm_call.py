@@ -12,13 +12,14 @@ import msgspec
 
 from spanwise.errors import FailureKind, ModelFailure, import_extra
 from spanwise.models import litellm_loader
-from spanwise.models.base import ProviderModel, missing_key
+from spanwise.models.base import ProviderModel, changed_settings, missing_key
 from spanwise.models.chat_decoder import ChatDecoder, Chunk
 from spanwise.models.chat_encoder import ChatEncoder, chat_parameters
 from spanwise.models.codec import Json
 from spanwise.models.failures import classify, cut_stream
 from spanwise.models.info import ModelInfo, table_cost, table_info
 from spanwise.models.litellm_loader import litellm
+from spanwise.models.options import with_options
 from spanwise.models.per_loop import PerLoop
 from spanwise.models.protocol import ModelOutputEvent, ModelRequest
 from spanwise.usage import Usage
@@ -89,9 +90,9 @@ class LitellmModel(ProviderModel):
         marks_cache = self._marks_cache and prefix not in _GENERIC_PREFIXES
         messages = await ChatEncoder(issuer, self._files).messages(request, mark_cache=marks_cache)
         native_output = not self._is_claude and prefix in (*_GENERIC_PREFIXES, "openrouter", "azure", "ollama_chat")
-        parameters = chat_parameters(request, native_output=native_output) | self._options
+        parameters = with_options(chat_parameters(request, native_output=native_output), self._options)
         if request.reasoning_effort and not self._takes("reasoning_effort"):
-            del parameters["reasoning_effort"]
+            parameters.pop("reasoning_effort", None)
         if self._is_claude and prefix in ("anthropic", "vertex_ai", "bedrock"):
             _fit_thinking(parameters, messages, self.name)
         headers: Json = dict(self._headers)
@@ -123,7 +124,10 @@ class LitellmModel(ProviderModel):
         # A run inside an `except` block has that exception at the end of every chain.
         callers_error = sys.exception()
         try:
-            stream = await litellm().acompletion(**await self._arguments(request, issuer))
+            arguments = await self._arguments(request, issuer)
+            if settings := changed_settings(request, arguments):
+                yield settings
+            stream = await litellm().acompletion(**arguments)
             with suppress(AttributeError):
                 # Closing a stream that is bridged to the Responses API leaves this open.
                 http_response = stream.completion_stream.streaming_response.response

@@ -20,6 +20,7 @@ from spanwise.models.codec import Json
 from spanwise.models.http_models import HttpModel, Post
 from spanwise.models.info import ModelInfo, openrouter_info, table_cost, table_info
 from spanwise.models.litellm_loader import litellm
+from spanwise.models.options import with_options
 from spanwise.models.protocol import ModelRequest
 from spanwise.models.responses_codec import responses_parameters
 from spanwise.usage import Usage
@@ -91,7 +92,7 @@ class DirectModel(HttpModel):
 
     def _ask_litellm(self, request: ModelRequest) -> _Envelope:
         module, url = litellm(), self._url()
-        wanted = copy.deepcopy(chat_parameters(request, native_output=not self._is_claude) | self._options)
+        wanted = copy.deepcopy(with_options(chat_parameters(request, native_output=not self._is_claude), self._options))
         # Settings are shared by an agent's fallbacks, so one that this model does not take is left out.
         mapped = module.get_optional_params(self.name, custom_llm_provider=self._prefix, drop_params=True, **wanted)
         extra_body = mapped.pop("extra_body", None) or {}

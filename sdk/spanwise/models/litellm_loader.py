@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 _lock = threading.Lock()
@@ -65,5 +65,7 @@ def _import() -> Any:
     if "LITELLM_LOG" not in os.environ:
         logging.getLogger("LiteLLM").setLevel(logging.WARNING)
     for name in _LAZY_MODULES:
-        importlib.import_module(name)
+        # Only a head start, so it does not matter if one has been renamed.
+        with suppress(ImportError):
+            importlib.import_module(name)
     return module

@@ -53,6 +53,7 @@ _VERTEX = Provider(
     "gcp.vertex_ai",
     "vertex_ai",
     url_variables=("VERTEXAI_API_BASE",),
+    factory_options=("project", "location", "credentials"),
     accepted_files=_GEMINI_FILES,
     fetches_images=False,
 )
@@ -106,12 +107,13 @@ def litellm_model(model: str, **options: Any) -> Model:
 
 def chat_completions_model(model: str, *, base_url: str, provider: str = "chat_completions", **options: Any) -> Model:
     """Any Chat Completions server, without litellm. `provider` is its name in traces."""
-    return ChatCompletionsModel(Provider(provider, accepted_files=_CHAT_FILES), model, base_url=base_url, **options)
+    server = Provider(provider, accepted_files=_CHAT_FILES, factory_options=("provider",))
+    return ChatCompletionsModel(server, model, base_url=base_url, **options)
 
 
 def responses_model(model: str, *, base_url: str, provider: str = "open_responses", **options: Any) -> Model:
     """Any Open Responses server, without litellm. `provider` is its name in traces."""
-    return ResponsesModel(Provider(provider), model, base_url=base_url, **options)
+    return ResponsesModel(Provider(provider, factory_options=("provider",)), model, base_url=base_url, **options)
 
 
 _SHORTHANDS: dict[str, Callable[..., Model]] = {

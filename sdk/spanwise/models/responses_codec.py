@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
-
 from spanwise.events import Delta, ToolUseStart
 from spanwise.items import OutputItem, OutputText, ToolUse, wire_name
 from spanwise.models.codec import (
@@ -13,6 +11,7 @@ from spanwise.models.codec import (
     Encoder,
     Json,
     PartialCall,
+    event_reader,
     malformed,
     read_usage,
     wire_arguments,
@@ -21,6 +20,7 @@ from spanwise.models.codec import (
 from spanwise.models.failures import classify_event
 from spanwise.models.files import WireFile
 
+_decode = event_reader(dict)
 _TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
 _REASONING_DELTAS = (
     "response.reasoning_summary_text.delta",
@@ -31,7 +31,8 @@ _REASONING_DELTAS = (
 
 def responses_parameters(chat: Json) -> Json:
     """Chat Completions parameters under their Responses names. Any others pass unchanged."""
-    body: Json = {"store": False, "include": ["reasoning.encrypted_content"]} | chat
+    body: Json = {"store": False} | chat
+    body["include"] = list(dict.fromkeys(["reasoning.encrypted_content", *chat.get("include", ())]))
     body.pop("stream_options", None)
     for name in ("max_tokens", "max_completion_tokens"):
         if name in body:
@@ -40,7 +41,10 @@ def responses_parameters(chat: Json) -> Json:
         body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
     if "tools" in body:
         # Strict is the default here, and refuses optional arguments.
-        body["tools"] = [{"type": "function", **tool["function"], "strict": False} for tool in body["tools"]]
+        body["tools"] = [
+            {"type": "function", "strict": False, **tool["function"]} if "function" in tool else tool
+            for tool in body["tools"]
+        ]
     if answer := body.pop("response_format", None):
         shape = {"type": answer["type"], **answer.get("json_schema", {}), "strict": False}
         body["text"] = {"format": shape, **body.get("text", {})}
@@ -86,8 +90,8 @@ class ResponsesDecoder(Decoder):
 
     def feed_json(self, event: bytes) -> list[Delta | ToolUseStart]:
         try:
-            return self._feed(msgspec.json.decode(event, type=dict))
-        except (msgspec.DecodeError, UnicodeDecodeError, LookupError, TypeError) as error:
+            return self._feed(_decode(event))
+        except (LookupError, TypeError) as error:
             raise malformed(error) from None
 
     def _feed(self, event: Json) -> list[Delta | ToolUseStart]:
