@@ -2,206 +2,212 @@
 
 import asyncio
 import logging
-import sys
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from contextvars import Context, ContextVar
+import os
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 from spanwise.errors import ToolError, import_extra
-from spanwise.items import File, ToolDef, to_json
-from spanwise.tracing.propagation import propagating_without_spans
+from spanwise.items import ToolDef, wire_name
+from spanwise.threads import resolved, run_in_thread
+from spanwise.tools.approval import check_toolset_rule
+from spanwise.tools.mcp_connection import CannotConnect, Connection, Request
+from spanwise.tools.mcp_content import read_result
+from spanwise.tools.mcp_options import choose_server, name_filter
+from spanwise.tools.options import check_timeout, require
 
-_MAX_EVENT_BYTES = 64_000_000
+logger = logging.getLogger("spanwise.tools")
+
 _MAX_PAGES = 1000
-
-
-_trace_headers: ContextVar[dict[str, str] | None] = ContextVar("spanwise_mcp_trace_headers", default=None)
-
-
-async def _continue_trace(message: Any, call_next: Any) -> Any:
-    headers = _trace_headers.get()
-    return await call_next(message.with_meta(headers) if headers else message)
-
-
-class _Connection:
-    """Owns a client in a task of its own, since mcp must be left in the task that entered it."""
-
-    def __init__(self, connect: Callable[[], Any]) -> None:
-        self.client: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._closing = asyncio.Event()
-        # A fresh context: the connection outlives the run, and the span, that opened it.
-        self.task = asyncio.create_task(self._hold(connect), context=Context())
-
-    async def _hold(self, connect: Callable[[], Any]) -> None:
-        try:
-            with propagating_without_spans():
-                async with connect() as client:
-                    self.client.set_result(client)
-                    await self._closing.wait()
-        except Exception as error:
-            cause: BaseException = error
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            if self.client.done():
-                logging.getLogger("spanwise.tools").debug("An MCP connection ended with %r.", cause)
-            else:
-                self.client.set_exception(cause)
-
-    async def close(self) -> None:
-        self._closing.set()
-        if self.client.cancel():
-            self.task.cancel()
-        await asyncio.wait([self.task])
+# How many sessions one request may try, when the server forgets each of them.
+_MAX_SESSIONS = 3
+_INVALID_PARAMS = -32602
+_PARSE_ERROR = -32700
+# HTTP statuses with which a server turns a request away before it acts on it.
+_REFUSALS = (401, 403, 404, 413, 429)
 
 
 class McpTools:
-    """Give `url` (with `headers`) or `command` (with `env` and `cwd`).
+    """The tools of an MCP server, for an agent's `tools`. Needs the `mcp` extra.
 
-    `include` is the server's tool names to keep, or a function of the name. `prefix` goes before each name.
-    `needs_approval` is a flag, or a function of the prefixed name and the arguments.
+        McpTools("https://example.com/mcp", headers={"Authorization": f"Bearer {token}"})
+        McpTools(command=["python", "server.py"], include=["search"])
+
+    Args:
+        url: A streamable HTTP server. Give this or `command`.
+        headers: Sent with each request to `url`.
+        command: A stdio server to start: the program, and then its arguments.
+        env: Variables for `command`, beside basic ones such as PATH and HOME.
+        cwd: The directory in which `command` starts.
+        prefix: Goes before each tool's name.
+        include: The server's names of the tools to keep, or a function of the name.
+        timeout: Seconds for one call.
+        needs_approval: A flag, or a function of the prefixed name and the arguments.
     """
+
+    needs_approval: bool | Callable[[str, dict[str, Any]], Any] = False
 
     def __init__(
         self,
         url: str | None = None,
         *,
-        command: Sequence[str] | None = None,
+        command: Sequence[str | os.PathLike[str]] | None = None,
         headers: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
-        cwd: str | None = None,
+        cwd: str | os.PathLike[str] | None = None,
         prefix: str = "",
-        include: Collection[str] | Callable[[str], bool] | None = None,
+        include: Collection[str] | Callable[[str], bool | Awaitable[bool]] | None = None,
         timeout: float = 60,
         needs_approval: bool | Callable[[str, dict[str, Any]], Any] = False,
     ) -> None:
-        if (url is None) == (not command) or isinstance(command, str) or isinstance(include, str):
-            raise ValueError('Give McpTools either url="..." or command=["program", "argument"]; include is a list.')
-        self._url, self._command, self._headers, self._env, self._cwd = url, command, headers, env, cwd
-        self._prefix, self._timeout, self.needs_approval = prefix, timeout, needs_approval
-        self._include = include if include is None or callable(include) else frozenset(include).__contains__
-        self._required = set(() if include is None or callable(include) else include)
-        self._connections: dict[asyncio.AbstractEventLoop, _Connection] = {}
+        self._server, self._transport = choose_server(url, headers, command, env, cwd)
+        require(isinstance(prefix, str), "McpTools", "prefix", "a string", prefix)
+        check_timeout("McpTools", timeout)
+        check_toolset_rule("McpTools", needs_approval)
+        # The default must not hide a subclass's own rule.
+        if needs_approval is not False:
+            self.needs_approval = needs_approval
+        self._prefix, self._timeout = prefix, timeout
+        self._include, self._required = name_filter(include)
+        # Each loop's connections. The last is in use; the others wait for their last answers.
+        self._connections: dict[asyncio.AbstractEventLoop, list[Connection]] = {}
         self._mcp: Any = None
 
     def __repr__(self) -> str:
-        # Arguments, paths and queries can hold secrets.
-        return f"<McpTools {self._command[0] if self._command else urlsplit(self._url or '').hostname}>"
-
-    @asynccontextmanager
-    async def _connect(self) -> AsyncIterator[Any]:
-        async with AsyncExitStack() as stack:
-            if self._command:
-                program, *arguments = self._command
-                server = self._mcp.StdioServerParameters(command=program, args=arguments, env=self._env, cwd=self._cwd)
-                # The real stderr: a notebook's stand-in has no descriptor to give the child.
-                transport = self._mcp.stdio_client(server, errlog=sys.__stderr__)
-            else:
-                import httpx2
-                from mcp.client.streamable_http import streamable_http_client
-
-                client = await asyncio.to_thread(httpx2.AsyncClient, headers=self._headers, timeout=None)
-                transport = streamable_http_client(
-                    str(self._url),
-                    http_client=await stack.enter_async_context(client),
-                    keep_open_on_network_error=True,
-                    max_sse_event_size=_MAX_EVENT_BYTES,
-                )
-            yield await stack.enter_async_context(self._mcp.Client(transport, middleware=[_continue_trace]))
-
-    async def _client(self) -> tuple[_Connection, Any]:
-        self._mcp = self._mcp or await asyncio.to_thread(import_extra, "mcp", "mcp")
-        loop = asyncio.get_running_loop()
-        connection = self._connections.get(loop)
-        if connection is None or connection.task.done():
-            connection = self._connections[loop] = _Connection(self._connect)
-        try:
-            async with asyncio.timeout(max(self._timeout, 30)):
-                return connection, await asyncio.shield(connection.client)
-        except Exception as error:
-            await self._drop(connection)
-            raise ConnectionError(f"Could not connect to {self!r}: {type(error).__name__}: {error}") from error
-
-    async def _drop(self, connection: _Connection) -> None:
-        loop = asyncio.get_running_loop()
-        if self._connections.get(loop) is connection:
-            del self._connections[loop]
-        await connection.close()
-
-    async def _request(self, send: Callable[[Any], Any]) -> Any:
-        connection, client = await self._client()
-        try:
-            async with asyncio.timeout(self._timeout):
-                with propagating_without_spans() as headers:
-                    _trace_headers.set(headers)
-                    return await send(client)
-        except self._mcp.ConnectionClosedError:
-            await self._drop(connection)
-            raise
+        return f"<McpTools {self._server}>"
 
     async def open(self) -> None:
+        """Connect. An agent calls this and the methods below itself."""
         try:
-            await self._client()
-        except asyncio.CancelledError:
+            await (await self._connection()).ready()
+        except BaseException:
             await self.close()
             raise
 
     async def close(self) -> None:
-        if connection := self._connections.get(asyncio.get_running_loop()):
-            await self._drop(connection)
+        """End this event loop's session, and stop a stdio server."""
+        connections = self._connections.pop(asyncio.get_running_loop(), [])
+        for connection in connections:
+            connection.close()
+        if connections:
+            await asyncio.wait([connection.task for connection in connections])
 
     async def list_tools(self) -> list[ToolDef]:
-        await self._client()
-        try:
-            listed = await self._request(_list_all)
-        except (self._mcp.ConnectionClosedError, TimeoutError):
-            # The server died or hung since the last run. Listing is safe to repeat; a call is not.
-            await self.close()
-            listed = await self._request(_list_all)
+        """The server's tools that `include` keeps, with `prefix` before their names."""
+        listed = await self._list_with_retry()
         if missing := self._required - {entry.name for entry in listed}:
             raise LookupError(f"It has no tool named {min(missing)!r}, which is in include=.")
-        return [
-            ToolDef(self._prefix + entry.name, entry.description or "", {"properties": {}, **entry.input_schema})
-            for entry in listed
-            if self._include is None or self._include(entry.name)
-        ]
+        tools: dict[str, ToolDef] = {}
+        for entry in listed:
+            if await resolved(self._include(entry.name)):
+                tool = ToolDef(self._prefix + entry.name, entry.description, entry.input_schema)
+                first = tools.setdefault(wire_name(tool.name), tool)
+                if first is not tool:
+                    logger.warning("%r is left out of %r: a model cannot tell it from %r.", tool.name, self, first.name)
+        return list(tools.values())
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
-        await self._client()
+        """Call a tool by its prefixed name. Returns text, or a list of text and files, or raises `ToolError`."""
+        await self._load_mcp()
+        request = Request()
         try:
-            result = await self._request(lambda client: client.call_tool(name.removeprefix(self._prefix), arguments))
+            await self._send(request, lambda client: client.call_tool(name.removeprefix(self._prefix), arguments))
         except TimeoutError:
             raise ToolError(f"The tool timed out after {self._timeout:g} s. Its outcome is unknown.") from None
-        except self._mcp.ConnectionClosedError:
-            raise ToolError("The connection to the tool's server was lost. The outcome is unknown.") from None
-        except self._mcp.MCPError as error:
-            # Invalid parameters: the server's words tell the model what to change.
-            if error.code == -32602:
-                raise ToolError(error.message) from None
-            raise
-        parts = [_part(block) for block in result.content]
-        texts = [part for part in parts if isinstance(part, str)]
-        if result.is_error:
-            raise ToolError("\n".join(texts) or "The tool failed.")
-        if not texts and result.structured_content is not None:
-            parts.insert(0, to_json(result.structured_content))
-        return parts if any(isinstance(part, File) for part in parts) else "\n".join(map(str, parts))
+        except (CannotConnect, self._mcp.MCPError) as error:
+            message = self._explain(error, request.error_status)
+            if message is None:
+                raise
+            if getattr(error, "code", None) != _INVALID_PARAMS:
+                logger.warning("The call of %s on %r failed. %s", name, self, request.describe(error))
+            raise ToolError(message) from None
+        return read_result(request.raw_result)
+
+    def _explain(self, error: Any, status: int | None) -> str | None:
+        """What the model should know of a failed call: above all, whether it may have run."""
+        if isinstance(error, CannotConnect):
+            return "The tool's server could not be reached. The call did not run."
+        if isinstance(error, self._mcp.ConnectionClosedError):
+            return "The connection to the tool's server was lost. The outcome is unknown."
+        if error.code == _INVALID_PARAMS:
+            # The server's words tell the model what to change.
+            return str(error.message)
+        if status in _REFUSALS:
+            return f"The tool's server answered HTTP {status}. The call did not run."
+        if status:
+            return f"The tool's server answered HTTP {status}. The outcome is unknown."
+        if error.code == _PARSE_ERROR:
+            return "The answer of the tool's server could not be read. The outcome is unknown."
+        return None
+
+    async def _load_mcp(self) -> None:
+        self._mcp = self._mcp or await run_in_thread(partial(import_extra, "mcp", "mcp"))
+
+    async def _connection(self) -> Connection:
+        await self._load_mcp()
+        connections = self._connections.setdefault(asyncio.get_running_loop(), [])
+        if not connections or connections[-1].is_retired:
+            connections[:] = [connection for connection in connections if not connection.task.done()]
+            connections.append(Connection(self._transport, repr(self), self._timeout))
+        return connections[-1]
+
+    async def _send(self, request: Request, through: Callable[[Any], Awaitable[Any]]) -> Any:
+        """A request is sent again only if the server did not know its session, since then it never ran."""
+        sessions_left = _MAX_SESSIONS
+        while True:
+            sessions_left -= 1
+            connection = await self._connection()
+            request.error_status = None
+            try:
+                return await connection.send(request, through)
+            except self._mcp.SessionNotFoundError:
+                connection.retire()
+                if not sessions_left:
+                    raise
+            except self._mcp.MCPError as error:
+                # Many servers answer 400, and not 404, to a session that they have forgotten.
+                is_stale = request.error_status == 400 and error.code != _INVALID_PARAMS
+                if is_stale or isinstance(error, self._mcp.ConnectionClosedError):
+                    connection.retire()
+                raise
+
+    async def _list_with_retry(self) -> list[Any]:
+        """Listing is safe to repeat, so whatever went wrong since the last run, a new connection gets a try."""
+        connection = await self._connection()
+        await connection.ready()
+        request = Request()
+        try:
+            try:
+                listed: list[Any] = await self._send(request, _list_all)
+            except (self._mcp.MCPError, TimeoutError):
+                connection.retire()
+                listed = await self._send(request, _list_all)
+        except (self._mcp.MCPError, TimeoutError) as error:
+            raise ConnectionError(request.describe(error)) from error
+        return listed
 
 
 async def _list_all(client: Any) -> list[Any]:
-    tools, cursor = [], None
+    """By the specification only a missing cursor ends the list, and "" is a cursor like any other.
+
+    Some servers do mean "" as the end. Asked for that page, they refuse it or start again.
+    """
+    import mcp
+
+    tools: dict[str, Any] = {}
+    cursor = None
     for _ in range(_MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except mcp.MCPError as error:
+            if cursor == "" and error.code == _INVALID_PARAMS:
+                return list(tools.values())
+            raise
+        known = len(tools)
+        for tool in page.tools:
+            tools.setdefault(tool.name, tool)
+        has_started_again = cursor == "" and len(tools) == known and (page.tools or page.next_cursor == "")
+        if page.next_cursor is None or has_started_again:
+            return list(tools.values())
+        cursor = page.next_cursor
     raise ConnectionError(f"The MCP server's tool list has more than {_MAX_PAGES} pages.")
-
-
-def _part(block: Any) -> str | File:
-    source = getattr(block, "resource", block)
-    if data := getattr(source, "data", None) or getattr(source, "blob", None):
-        kind = source.mime_type or "application/octet-stream"
-        return File(kind, f"data:{kind};base64,{data}")
-    return str(source.text if hasattr(source, "text") else source.model_dump_json(exclude_none=True))
