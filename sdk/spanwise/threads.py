@@ -9,6 +9,7 @@ import contextvars
 import inspect
 import os
 import queue
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -21,7 +22,13 @@ _Job = Callable[[], Callable[[], None]]
 _idle: list["queue.SimpleQueue[_Job]"] = []
 
 
+def gevent_has_patched(module: str) -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched(module))
+
+
 async def run_in_thread(function: Callable[[], _Result]) -> _Result:
+    """Call `function` with the caller's context variables. A cancel stops the waiting, and not the function."""
     loop = asyncio.get_running_loop()
     context = contextvars.copy_context()
     outcome: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
@@ -43,12 +50,7 @@ async def run_in_thread(function: Callable[[], _Result]) -> _Result:
 
         return report
 
-    try:
-        inbox = _idle.pop()
-    except IndexError:
-        inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="spanwise-worker", daemon=True).start()
-    inbox.put(job)
+    _start(job)
     value, error = await outcome
     if error is not None:
         raise error
@@ -73,6 +75,19 @@ async def uninterrupted(work: Awaitable[_Result]) -> _Result:
 async def resolved(value: Any) -> Any:
     """What a user's function gave, whether it is sync or async."""
     return await value if inspect.isawaitable(value) else value
+
+
+def _start(job: _Job) -> None:
+    if gevent_has_patched("threading"):
+        # Threads are greenlets now. One is cheap to start, and cannot be kept for a caller on another OS thread.
+        sys.modules["gevent"].spawn(lambda: job()())
+        return
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="spanwise-worker", daemon=True).start()
+    inbox.put(job)
 
 
 def _serve(inbox: "queue.SimpleQueue[_Job]") -> None:

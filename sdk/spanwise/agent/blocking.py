@@ -4,21 +4,32 @@ import asyncio
 import atexit
 import contextvars
 import os
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from spanwise.threads import gevent_has_patched
+
 _Result = TypeVar("_Result")
 _MAX_IDLE = 32
 
-_idle: list[asyncio.Runner] = []
+_LoopFactory = Callable[[], asyncio.AbstractEventLoop]
+
+# By what made them: a loop from before gevent patched the process would block every greenlet.
+_idle: dict[_LoopFactory, list[asyncio.Runner]] = {}
 # Closing a loop that was inherited from a parent process would unregister the parent's sockets.
 _inherited: list[asyncio.Runner] = []
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run `coroutine` to its end, from any thread or greenlet, even one in which a loop is running."""
     context = contextvars.copy_context()
+    if gevent_has_patched("socket"):
+        from spanwise.agent.gevent_loops import new_loop, private_asyncio
+
+        with private_asyncio():
+            return _run(coroutine, context, [], new_loop)
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -40,7 +51,10 @@ def _run_beside_loop(coroutine: Coroutine[Any, Any, _Result], context: contextva
 
 
 def _run(
-    coroutine: Coroutine[Any, Any, _Result], context: contextvars.Context, tasks: list[asyncio.Task[Any]]
+    coroutine: Coroutine[Any, Any, _Result],
+    context: contextvars.Context,
+    tasks: list[asyncio.Task[Any]],
+    new_loop: _LoopFactory = asyncio.new_event_loop,
 ) -> _Result:
     async def main() -> None:
         tasks.extend(filter(None, [asyncio.current_task()]))
@@ -51,25 +65,33 @@ def _run(
         results.append(await coroutine)
 
     results: list[_Result] = []
+    idle = _idle.setdefault(new_loop, [])
     try:
-        runner = _idle.pop()
+        runner = idle.pop()
     except IndexError:
-        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        runner = asyncio.Runner(loop_factory=new_loop)
     try:
         runner.run(main(), context=context)
         return results[0]
     finally:
-        if len(_idle) < _MAX_IDLE and all(task.done() for task in tasks):
-            _idle.append(runner)
+        if len(idle) < _MAX_IDLE and all(task.done() for task in tasks):
+            idle.append(runner)
         else:
             runner.close()
         coroutine.close()
 
 
+def _take_idle() -> list[asyncio.Runner]:
+    runners = []
+    while _idle:
+        runners += _idle.popitem()[1]
+    return runners
+
+
 @atexit.register
 def _close_idle() -> None:
-    while _idle:
-        loop = _idle.pop().get_loop()
+    for runner in _take_idle():
+        loop = runner.get_loop()
         # Runner.close would start a thread, which an exiting interpreter refuses.
         with suppress(RuntimeError):
             loop.run_until_complete(loop.shutdown_asyncgens())
@@ -77,8 +99,7 @@ def _close_idle() -> None:
 
 
 def _after_fork() -> None:
-    _inherited.extend(_idle)
-    _idle.clear()
+    _inherited.extend(_take_idle())
 
 
 if hasattr(os, "register_at_fork"):
