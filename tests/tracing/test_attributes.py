@@ -1,9 +1,12 @@
 """Attributes as other programs read them: backends' names, and providers' limits."""
 
 import json
+import re
 
 import pytest
 
+from spanwise import Agent
+from spanwise.testing import ScriptedModel, call
 from tests.support.checks import read_spans, run_python, stats
 
 
@@ -66,3 +69,22 @@ def test_content_stays_valid_and_is_marked_under_a_length_limit(where, limit, tm
             json.loads(attributes[key])
         marked.update(cut)
     assert marked >= {"gen_ai.system_instructions", "gen_ai.output.messages", "gen_ai.tool.call.arguments"}
+
+
+@pytest.mark.parametrize("mode", ["NO_CONTENT", "SPAN_ONLY"])
+async def test_a_tools_stack_trace_starts_at_the_users_frame(mode, spans, monkeypatch):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", mode)
+
+    def helper():
+        raise KeyError
+
+    def blocking():
+        helper()
+
+    async def awaited():
+        helper()
+
+    await Agent(ScriptedModel([[call("blocking"), call("awaited")], "Done."]), tools=[blocking, awaited]).run("Go.")
+    for name in ("blocking", "awaited"):
+        stack = spans.named(f"execute_tool {name}")[0].events[-1].attributes["exception.stacktrace"]
+        assert re.findall(r", in (\w+)", stack) == [name, "helper"]

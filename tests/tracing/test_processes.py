@@ -4,73 +4,16 @@ import json
 import signal
 import stat
 import subprocess
-import textwrap
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import grpc
 import pytest
 import yaml
-from aiohttp import web
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from tests.support.checks import ROOT, python_command, read_spans, run_python, stats
-from tests.support.server import eventually, free_port, serving
-
-# One plain run makes 4 spans.
-PRELUDE = """
-import asyncio, os, sys, time
-from spanwise import *
-from spanwise.testing import *
-agent = Agent(ScriptedModel(lambda request: Reply("Hello.", usage=Usage(3, 2))))
-"""
-
-
-def script(code):
-    return PRELUDE + textwrap.dedent(code)
-
-
-def assert_each_once(spans, count):
-    assert len({span["spanId"] for span in spans}) == len(spans) == count
-
-
-@contextmanager
-def receiver(protocol):
-    """Yields the URL, and the spans and headers that have arrived. The gRPC server keeps its 4 MB limit."""
-    spans, headers = [], {}
-
-    def take(request):
-        for resource in request.resource_spans:
-            headers.update({entry.key: entry.value.string_value for entry in resource.resource.attributes})
-            spans.extend(span for scope in resource.scope_spans for span in scope.spans)
-
-    async def handle(request):
-        headers.update({name.lower(): value for name, value in request.headers.items()})
-        if request.path == "/v1/metrics":
-            headers["metrics"] = ExportMetricsServiceRequest.FromString(await request.read())
-        else:
-            assert request.path == "/v1/traces"
-            take(trace_service_pb2.ExportTraceServiceRequest.FromString(await request.read()))
-        return web.Response()
-
-    class Service(trace_service_pb2_grpc.TraceServiceServicer):
-        def Export(self, request, context):
-            headers.update(context.invocation_metadata())
-            take(request)
-            return trace_service_pb2.ExportTraceServiceResponse()
-
-    if protocol != "grpc":
-        with serving(handle) as url:
-            yield url, spans, headers
-        return
-    server = grpc.server(ThreadPoolExecutor(2))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    yield f"http://127.0.0.1:{port}", spans, headers
-    server.stop(0).wait()
+from tests.support.server import eventually, free_port
+from tests.tracing.support import PROTOCOLS, Answer, assert_each_once, cancelled, receiving, running, script
 
 
 def test_the_default_directory_is_private_and_ignored_by_git(tmp_path):
@@ -123,14 +66,25 @@ async def test_a_hung_run_is_visible_and_stays_so_when_stopped(stop, tmp_path):
         assert_each_once(read_spans(folder), 5)
 
 
-@pytest.mark.parametrize("how", ["os.fork", "fork process", "forkserver process", "fork pool", "spawn pool"])
-def test_workers_spans_arrive_once(how, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "protocol"),
+    [
+        *(
+            (how, "http/protobuf")
+            for how in ("os.fork", "fork process", "forkserver process", "fork pool", "spawn pool")
+        ),
+        ("os.fork", "grpc"),
+    ],
+)
+def test_workers_spans_arrive_once(how, protocol, tmp_path):
     code = f"""
         import multiprocessing
-        configure_tracing(directory="traces", otlp_endpoint=os.environ["URL"])
+        configure_tracing(directory="traces")
         def work(number=0):
             agent.run_sync("Hi")
         if __name__ == "__main__":
+            work()
+            flush_tracing()
             work()
             how, context = "{how}", multiprocessing.get_context("{how.split()[0].removeprefix("os.")}")
             if "pool" in how:
@@ -148,11 +102,11 @@ def test_workers_spans_arrive_once(how, tmp_path):
             work()
     """
     (tmp_path / "main.py").write_text(script(code))
-    with receiver("http") as (url, received, _):
-        run_python("import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'main.py']))", tmp_path, URL=url)
-    assert_each_once(read_spans(tmp_path / "traces"), 20)
-    # os._exit gives a process no chance to wait for the network.
-    assert how == "os.fork" or len({span.span_id for span in received}) == len(received) == 20
+    run_main = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'main.py']))"
+    with receiving(protocol) as receiver:
+        run_python(run_main, tmp_path, **receiver.variables)
+    assert_each_once(read_spans(tmp_path / "traces"), 24)
+    assert_each_once(receiver.spans, 24)
 
 
 def test_a_burst_from_several_processes_loses_nothing(tmp_path):
@@ -162,13 +116,13 @@ def test_a_burst_from_several_processes_loses_nothing(tmp_path):
             await asyncio.gather(*(agent.run("Hi") for _ in range(2000)))
         asyncio.run(main())
     """
-    with receiver("http") as (url, received, _), ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: run_python(script(code), tmp_path, URL=url), range(2)))
+    with receiving() as receiver, ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: run_python(script(code), tmp_path, URL=receiver.url), range(2)))
     assert_each_once(read_spans(tmp_path / "traces"), 16_000)
-    assert len({span.span_id for span in received}) == len(received) == 16_000
+    assert_each_once(receiver.spans, 16_000)
 
 
-@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_otlp_follows_the_standard_variables_and_fits_large_content(protocol, tmp_path):
     code = """
         configure_tracing(capture_content=True)
@@ -178,17 +132,20 @@ def test_otlp_follows_the_standard_variables_and_fits_large_content(protocol, tm
         Agent(model, tools=[fetch]).run_sync([InputFile.from_bytes(os.urandom(10_000_000), "application/pdf")])
         assert len(model.requests[0].messages[0].content) > 10_000_000
     """
-    with receiver(protocol) as (url, received, seen):
+    with receiving(protocol) as receiver:
         variables = {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": url,
-            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
-            "OTEL_EXPORTER_OTLP_HEADERS": "x-team=blue",
+            **receiver.variables,
+            "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip",
+            "OTEL_EXPORTER_OTLP_HEADERS": "x-team=red",
+            "OTEL_EXPORTER_OTLP_TRACES_HEADERS": "X-Team = light%20blue, x-key=Basic YQ==,",
             "OTEL_RESOURCE_ATTRIBUTES": "region=eu",
             "OTEL_SERVICE_NAME": "shop",
         }
         assert run_python(script(code), tmp_path, **variables).stderr == ""
+    received, seen = receiver.spans, receiver.seen
+    assert seen["x-key"] == "Basic YQ==" and (protocol == "grpc" or seen["content-encoding"] == "gzip")
     assert len(received) == 905 and not (tmp_path / ".traces").exists()
-    assert (seen["x-team"], seen["region"], seen["service.name"]) == ("blue", "eu", "shop")
+    assert (seen["x-team"], seen["region"], seen["service.name"]) == ("light blue", "eu", "shop")
     (file,) = [span for span in received if span.name == "message input_file"]
     content = next(entry.value.string_value for entry in file.attributes if entry.key == "spanwise.message.content")
     assert json.loads(content)["parts"][0]["size"] == 10_000_000 and len(content) < 300
@@ -262,11 +219,11 @@ def test_metrics_have_the_conventional_names_and_few_attributes(tmp_path):
         agent = Agent(model, retry_strategy=RetryStrategy(backoff=0))
         agent.run_sync("Go.", conversation_id="c", attributes={"user": 1})
     """
-    with receiver("http") as (url, _, seen):
-        run_python(script(code), tmp_path, URL=url, OTEL_METRICS_EXPORTER="otlp")
+    with receiving() as receiver:
+        run_python(script(code), tmp_path, URL=receiver.url, OTEL_METRICS_EXPORTER="otlp")
     metrics = {
         metric.name: metric.histogram.data_points
-        for metric in seen["metrics"].resource_metrics[0].scope_metrics[0].metrics
+        for metric in receiver.seen["metrics"].resource_metrics[0].scope_metrics[0].metrics
     }
     assert {name: sum(point.count for point in points) for name, points in metrics.items()} == {
         "gen_ai.client.operation.duration": 3,
@@ -338,3 +295,166 @@ def test_workers_that_fork_under_an_open_span_keep_their_own_spans(tmp_path):
     """
     run_python(script(code), tmp_path)
     assert_each_once(read_spans(tmp_path / ".traces"), 13)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_worker_keeps_the_applications_own_spans_and_its_threads_runs(method, tmp_path):
+    code = f"""
+        import multiprocessing
+        from opentelemetry import trace
+        configure_tracing()
+        def query():
+            trace.get_tracer("app").start_span("SELECT").end()
+        def run_in_a_thread():
+            slow = Agent(ScriptedModel([Reply("One two three.", pace=0.1)]))
+            threading.Thread(target=slow.run_sync, args=["Hi"]).start()
+            time.sleep(0.1)
+        if __name__ == "__main__":
+            for job in (query, run_in_a_thread):
+                (process := multiprocessing.get_context("{method}").Process(target=job)).start()
+                process.join()
+    """
+    (tmp_path / "main.py").write_text(script(code))
+    subprocess.run([sys.executable, "main.py"], cwd=tmp_path, check=True)
+    assert_each_once(spans := read_spans(tmp_path / ".traces"), 5)
+    assert "spanwise.cancelled" not in str(spans)
+
+
+def test_exit_ends_open_spans_and_a_later_exit_handler_still_gets_its_run_out(tmp_path):
+    code = """
+        configure_tracing()
+        job = new_trace("job")
+        threading.Thread(target=hanging.run_sync, args=["Go."], daemon=True).start()
+        sys.stdin.readline()
+    """
+    with receiving() as receiver:
+        first = "import atexit; atexit.register(lambda: agent.run_sync('Hi'))"
+        with running(code, tmp_path, first=first, **receiver.variables) as process:
+            process.stdout.readline()
+            assert process.communicate("\n")[1] == ""
+    assert cancelled(receiver.spans) == ["execute_tool hang", "invoke_agent agent", "job"]
+    assert_each_once(receiver.spans, 10)
+
+
+@pytest.mark.parametrize(
+    "host", ["AWS_LAMBDA_FUNCTION_NAME", "K_SERVICE", "FUNCTION_TARGET", "FUNCTIONS_WORKER_RUNTIME", "VERCEL"]
+)
+def test_a_serverless_handler_has_sent_its_trace_when_it_returns(host, tmp_path):
+    code = """
+        from opentelemetry import trace
+        configure_tracing()
+        for _ in range(4):
+            agent.run_sync("Hi")
+        with trace.get_tracer("app").start_as_current_span("request"), with_trace("step"):
+            agent.run_sync("Hi")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with receiving() as receiver:
+        run_python(script(code), tmp_path, check=False, **receiver.variables, **{host: "1"})
+    assert_each_once(receiver.spans, 22)
+
+
+def test_a_serverless_host_flushes_the_applications_own_provider(tmp_path):
+    code = """
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        agent.run_sync("Hi")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with receiving() as receiver:
+        run_python(script(code), tmp_path, check=False, **receiver.variables, K_SERVICE="shop")
+    assert_each_once(receiver.spans, 4)
+
+
+def test_a_serverless_host_waits_only_once_for_a_silent_collector_and_says_so(tmp_path):
+    # Waiting after each run would take longer than the test may.
+    code = """
+        configure_tracing()
+        for _ in range(100):
+            agent.run_sync("Hi")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with receiving(default=Answer(delay=600)) as receiver:
+        (line,) = run_python(script(code), tmp_path, check=False, **receiver.variables, VERCEL="1").stderr.splitlines()
+    assert "holding 4 spans" in line
+
+
+@pytest.mark.parametrize("given", ["BatchSpanProcessor(Exporter())", "Exporter()"])
+def test_a_registered_tracer_is_flushed_and_shut_down_at_exit(given, tmp_path):
+    code = f"""
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+        class Exporter(SpanExporter):
+            def export(self, spans):
+                print("span " * len(spans))
+                return SpanExportResult.SUCCESS
+            def shutdown(self):
+                print("shutdown")
+        unregister = register_global_tracer({given})
+        agent.run_sync("Hi")
+        unregister()
+        print("unregistered")
+        register_global_tracer({given})
+        agent.run_sync("Hi")
+    """
+    printed = run_python(script(code), tmp_path).stdout.split()
+    assert printed == [*["span"] * 4, "unregistered", *["span"] * 4, "shutdown"]
+
+
+def test_a_registered_processor_that_hangs_does_not_hold_up_exit(tmp_path):
+    code = """
+        from opentelemetry.sdk.trace import SpanProcessor
+        class Stuck(SpanProcessor):
+            def shutdown(self):
+                time.sleep(600)
+        register_global_tracer(Stuck())
+        configure_tracing()
+        agent.run_sync("Hi")
+    """
+    assert "Stuck did not finish" in run_python(script(code), tmp_path).stderr
+    assert_each_once(read_spans(tmp_path / ".traces"), 4)
+
+
+def test_no_private_name_of_otels_is_needed(tmp_path):
+    code = """
+        import requests
+        from opentelemetry import context, trace
+        from opentelemetry.sdk import trace as sdk
+        import opentelemetry.sdk.trace.export
+        del context._SUPPRESS_INSTRUMENTATION_KEY
+
+        # A later OTel, with one more hook.
+        sdk.SpanProcessor._on_sampled = lambda self, span: None
+        on_start = sdk.SynchronousMultiSpanProcessor.on_start
+        def with_new_hook(self, span, parent_context=None):
+            for processor in self._span_processors:
+                processor._on_sampled(span)
+            on_start(self, span, parent_context)
+        sdk.SynchronousMultiSpanProcessor.on_start = with_new_hook
+
+        # An instrumented HTTP client, whose spans of our own requests must not be sent in their turn.
+        send = requests.Session.send
+        def traced_send(*arguments, **keywords):
+            with trace.get_tracer("requests").start_as_current_span("POST"):
+                return send(*arguments, **keywords)
+        requests.Session.send = traced_send
+
+        configure_tracing()
+        agent.run_sync("Hi")
+        assert flush_tracing() and flush_tracing()
+    """
+    with receiving() as receiver:
+        assert run_python(script(code), tmp_path, **receiver.variables, OTEL_TRACES_SAMPLER="always_on").stderr == ""
+    assert_each_once(receiver.spans, 4)
+
+
+def test_importing_spanwise_loads_no_exporter_and_takes_no_signal(tmp_path):
+    code = """
+        agent.run_sync("Hi")
+        assert not {"opentelemetry.sdk.trace", "grpc", "requests", "google.protobuf"} & sys.modules.keys()
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    """
+    run_python(script(code), tmp_path)

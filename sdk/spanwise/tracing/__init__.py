@@ -1,8 +1,10 @@
 """The only package that knows OpenTelemetry or attribute names."""
 
-from spanwise.tracing.configure import configure_tracing, flush_tracing, register_global_tracer
+from spanwise.tracing.configure import configure_tracing
 from spanwise.tracing.custom import TraceHandle, continue_trace, new_trace, with_trace
+from spanwise.tracing.flushing import flush_tracing
 from spanwise.tracing.plain_tracer import TraceEvent
+from spanwise.tracing.register import register_global_tracer
 
 __all__ = [
     "TraceEvent",

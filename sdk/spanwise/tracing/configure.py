@@ -6,17 +6,16 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 
-from spanwise.tracing import content
-from spanwise.tracing.plain_tracer import PlainTracer, PlainTracerProcessor
-from spanwise.tracing.provider import application_provider, dispatcher
+from spanwise.tracing import content, lifecycle
+from spanwise.tracing.provider import application_provider, dispatcher, logger
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import SpanProcessor
-    from opentelemetry.sdk.trace.export import SpanExporter
+    from spanwise.tracing.export_queue import ExportQueue
+    from spanwise.tracing.standard_setup import Target
 
 DEFAULT_DIRECTORY = ".traces"
 
@@ -26,7 +25,8 @@ class _Configured:
     provider: trace.TracerProvider | None = None
     endpoint: str | None = None
     directory: Path | None = None
-    processors: list["SpanProcessor"] = field(default_factory=list)
+    default_directory: Path | None = None
+    queues: dict["Target", "ExportQueue"] = field(default_factory=dict)
 
 
 _configured = _Configured()
@@ -43,87 +43,69 @@ def configure_tracing(
 ) -> None:
     """Send spans to OTLP, a directory, or both. With no destination at all they go to `.traces/`.
 
-    An existing provider is joined, and keeps its sampler and resource. A later call changes only what it names,
-    except the service name, which a provider keeps for good.
+    An existing provider is joined, and keeps its sampler and resource. A later call changes only what it names.
+    An argument or `OTEL_*` variable that makes no sense raises `TypeError` or `ValueError`, and changes nothing.
+
+    Args:
+        service_name: The `service.name` of every span. A provider keeps its first one for good.
+        otlp_endpoint: A receiver's base URL, such as `http://localhost:4318`.
+        directory: A folder for trace files, which `agent-trace` opens.
+        capture_content: Whether spans hold prompts, arguments, results and answers. They do not by default.
+        redact: Takes each piece of content, and returns what a span may hold of it.
     """
-    if capture_content is not None:
-        content.settings.capture = capture_content
-    if redact is not None:
-        content.settings.redact = redact
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
+    from spanwise.tracing import variables
 
-    from spanwise.tracing import otlp
-
+    _check_arguments(service_name, otlp_endpoint, capture_content, redact)
+    variables.check_spelling()
     with _lock:
-        endpoint = otlp_endpoint or _configured.endpoint
-        folder = Path(directory).expanduser().absolute() if directory is not None else _configured.directory
-        if application_provider() is None:
-            resource = Resource.create({"service.name": service_name} if service_name else {})
-            _configured.provider = TracerProvider(resource=resource)
-            trace.set_tracer_provider(_configured.provider)
-            otlp.export_metrics(endpoint, resource)
-        if not _configured.processors or (endpoint, folder) != (_configured.endpoint, _configured.directory):
-            _replace_processors(_destinations(endpoint, folder))
-            _configured.endpoint, _configured.directory = endpoint, folder
+        if not variables.flag("OTEL_SDK_DISABLED"):
+            folder = _configured.directory if directory is None else _folder(directory)
+            _route_spans(service_name, otlp_endpoint or _configured.endpoint, folder)
+        # In this order, so that a run on another thread captures nothing unredacted.
+        if redact is not None:
+            content.settings.redact = redact
+        if capture_content is not None:
+            content.settings.capture = capture_content
 
 
-def _destinations(endpoint: str | None, folder: Path | None) -> list["SpanProcessor"]:
-    from spanwise.tracing import otlp
-    from spanwise.tracing.directory import DirectoryProcessor
+def _check_arguments(service_name: object, otlp_endpoint: object, capture_content: object, redact: object) -> None:
+    if not isinstance(service_name, str | None) or not isinstance(otlp_endpoint, str | None):
+        raise TypeError("service_name and otlp_endpoint must be strings.")
+    if not isinstance(capture_content, bool | None):
+        raise TypeError(f"capture_content must be True or False, not {capture_content!r}.")
+    if redact is not None and (not callable(redact) or inspect.iscoroutinefunction(redact)):
+        raise TypeError("redact must be a sync function that takes a string and returns one.")
 
+
+def _folder(directory: str | os.PathLike[str]) -> Path:
+    folder = Path(directory).expanduser().absolute()
+    if os.path.isfile(folder):
+        raise ValueError(f"directory must be a folder, and {folder} is a file.")
+    return folder
+
+
+def _route_spans(service_name: str | None, endpoint: str | None, folder: Path | None) -> None:
+    from spanwise.tracing import standard_setup
+
+    provider = application_provider()
     # An application's provider already follows the variables, and exporting again would double every span.
-    follow_variables = application_provider() is _configured.provider
-    follow_variables &= os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() != "none"
-    exporter = otlp.span_processor(endpoint) if endpoint or follow_variables else None
-    if folder is None and exporter is None and follow_variables:
-        folder = Path(DEFAULT_DIRECTORY).absolute()
-    return [processor for processor in (folder and DirectoryProcessor(folder), exporter) if processor]
+    follow_variables = provider is None or provider is _configured.provider
+    _configured.default_directory = _configured.default_directory or Path(DEFAULT_DIRECTORY).absolute()
+    targets = standard_setup.choose_targets(endpoint, folder, _configured.default_directory, follow_variables)
+    if provider is None:
+        _configured.provider = standard_setup.install_providers(service_name, endpoint)
+    elif service_name and hasattr(provider, "resource"):
+        kept = provider.resource.attributes.get("service.name")
+        if kept != service_name:
+            logger.warning("The service name stays %r, not %r, since the provider already exists.", kept, service_name)
+    _configured.endpoint, _configured.directory = endpoint, folder
 
-
-def _replace_processors(processors: list["SpanProcessor"]) -> None:
-    outdated, _configured.processors = _configured.processors, processors
-    for processor in outdated:
-        dispatcher.remove(processor)
-    for processor in processors:
-        dispatcher.add(processor)
-    for processor in outdated:
-        processor.shutdown()
-
-
-def register_global_tracer(tracer: "SpanProcessor | SpanExporter | PlainTracer") -> Callable[[], None]:
-    """Send every span to `tracer` too, until the returned function is called."""
-    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-
-    from spanwise.tracing.batching import BatchProcessor
-
-    given: Any = tracer
-    if hasattr(given, "on_end"):
-        processor = given
-    elif isinstance(given, InMemorySpanExporter):
-        # Tests read it straight after a run, and it cannot block.
-        processor = SimpleSpanProcessor(given)
-    elif hasattr(given, "export"):
-        processor = BatchProcessor(type(given).__name__, lambda: given)
-    elif hasattr(given, "event") and not inspect.iscoroutinefunction(given.event):
-        processor = PlainTracerProcessor(given)
-    else:
-        raise TypeError("A tracer must be a SpanProcessor, a SpanExporter, or an object with a sync event(e).")
-    dispatcher.add(processor)
-
-    def unregister() -> None:
-        if processor in dispatcher.processors:
-            dispatcher.remove(processor)
-            if isinstance(processor, BatchProcessor):
-                processor.shutdown()
-
-    return unregister
-
-
-def flush_tracing(timeout: float = 5) -> bool:
-    """Block until ended spans are exported; false if time ran out. A normal exit does this by itself."""
-    flush = getattr(application_provider(), "force_flush", dispatcher.force_flush)
-    return bool(flush(int(timeout * 1000)))
+    # A destination that stays keeps its queue, and the spans that wait in it.
+    earlier = _configured.queues
+    _configured.queues = {target: earlier.get(target) or standard_setup.open_queue(target) for target in targets}
+    dispatcher.replace(list(earlier.values()), list(_configured.queues.values()))
+    for target in earlier.keys() - _configured.queues.keys():
+        earlier[target].stop()
+    if targets:
+        lifecycle.prepare_for_exit()
+        lifecycle.prepare_again_at_next_span()

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from spanwise.tracing.batching import BatchProcessor
+from spanwise.tracing.destination import Destination, Unavailable
+from spanwise.tracing.export_queue import ExportQueue, is_exported
 from spanwise.tracing.otlp_json import encode_line
 
 MAX_FILE_BYTES = 16_000_000
@@ -24,8 +24,8 @@ _OUR_FILE = re.compile(r"\d{8}T\d{6}-\d+-[0-9a-f]{8}\.(otlp|unfinished)\.jsonl")
 
 def _prepare(folder: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Not in a folder that holds other things, which it would hide from git too.
-    if next(folder.iterdir(), None) is None:
+    # Not in a folder that holds other things, which it would hide from git too. A full disk can leave it empty.
+    if all(path.name == ".gitignore" and not path.stat().st_size for path in folder.iterdir()):
         (folder / ".gitignore").write_text("*\n")
 
 
@@ -38,27 +38,42 @@ class _SpanFile:
         self.size = 0
 
     def append(self, spans: Sequence[ReadableSpan]) -> None:
-        if not self.path.exists():
+        """Write one line, whole or not at all, so that it can be written again."""
+        line = encode_line(spans)
+        try:
+            self.size = self.path.stat().st_size
+        except FileNotFoundError:
+            self.size = 0
             _prepare(self.path.parent)
-        with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            for start in range(0, len(spans), _SPANS_PER_LINE):
-                self.size += file.write(encode_line(spans[start : start + _SPANS_PER_LINE]))
+        try:
+            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(line)
+        except OSError:
+            with suppress(OSError):
+                os.truncate(self.path, self.size)
+            raise
+        self.size += len(line)
 
 
-class _FinishedSpans(SpanExporter):
+class _FinishedSpans(Destination):
+    max_batch_spans = _SPANS_PER_LINE
+
     def __init__(self, directory: Path) -> None:
+        self.name = str(directory)
         self._directory = directory
         self._file: _SpanFile | None = None
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        # A failed write may leave half a line, so the file is kept only after a good one.
-        file, self._file = self._file, None
-        if file is None or file.size > MAX_FILE_BYTES:
-            file = _SpanFile(self._directory, "otlp")
-            self._delete_oldest()
-        file.append(spans)
-        self._file = file
-        return SpanExportResult.SUCCESS
+    def after_fork(self) -> None:
+        self._file = None
+
+    def send(self, spans: Sequence[ReadableSpan]) -> None:
+        try:
+            if self._file is None or self._file.size > MAX_FILE_BYTES:
+                self._file = _SpanFile(self._directory, "otlp")
+                self._delete_oldest()
+            self._file.append(spans)
+        except OSError as error:
+            raise Unavailable(error.strerror or str(error)) from None
 
     def _delete_oldest(self) -> None:
         files = []
@@ -74,12 +89,12 @@ class _FinishedSpans(SpanExporter):
                 path.unlink(missing_ok=True)
 
 
-class DirectoryProcessor(BatchProcessor):
-    is_local = True
+class DirectoryProcessor(ExportQueue):
+    """Writes spans to a trace directory, including those that stay open for long."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        super().__init__(str(directory), lambda: _FinishedSpans(directory))
+        super().__init__(_FinishedSpans(directory))
 
     def _reset(self) -> None:
         super()._reset()
@@ -91,21 +106,22 @@ class DirectoryProcessor(BatchProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         super().on_start(span, parent_context)
-        if span.context.trace_flags.sampled:
+        if is_exported(span):
             self._open[span.context.span_id] = weakref.ref(span)
 
-    def _queued(self, span: ReadableSpan) -> None:
+    def on_end(self, span: ReadableSpan) -> None:
+        super().on_end(span)
         self._open.pop(span.context.span_id, None)
 
-    def tick(self) -> None:
+    def _run_round(self) -> bool:
         # Taken first, so that a span leaves the unfinished file only after it is in the finished one.
         still_open = self._open.copy()
-        super().tick()
-        try:
+        if not super()._run_round():
+            return False
+        # These are only previews. The finished spans' writer meets the same faults, and reports them.
+        with suppress(Exception):
             self._write_unfinished(still_open)
-        except OSError:
-            # The finished spans' writer meets the same fault, and reports it.
-            self._file, self._written = None, set()
+        return True
 
     def _write_unfinished(self, still_open: dict[int, weakref.ref[Span]]) -> None:
         started_before = time.time_ns() - self._min_age
@@ -119,15 +135,19 @@ class DirectoryProcessor(BatchProcessor):
         outdated = None
         if self._file and (not self._written or self._file.size > MAX_FILE_BYTES * (1 + len(spans) // 1000)):
             outdated, self._file, self._written = self._file, None, set()
-        if new := [span for span_id, span in spans.items() if span_id not in self._written and not span.end_time]:
-            self._file = self._file or _SpanFile(self._directory, "unfinished")
-            self._file.append(new)
-            self._written.update(spans)
-        elif self._file:
-            os.utime(self._file.path)
+        new = [span for span_id, span in spans.items() if span_id not in self._written and not span.end_time]
+        try:
+            for start in range(0, len(new), _SPANS_PER_LINE):
+                self._file = self._file or _SpanFile(self._directory, "unfinished")
+                self._file.append(new[start : start + _SPANS_PER_LINE])
+            if self._file:
+                os.utime(self._file.path)
+                self._written.update(spans)
+        except OSError:
+            self._written.clear()
         if outdated:
             outdated.path.unlink(missing_ok=True)
 
-    def close(self, deadline: float) -> None:
+    def begin_last_round(self) -> None:
         self._min_age = 0
-        super().close(max(deadline, time.monotonic() + 0.5))
+        super().begin_last_round()

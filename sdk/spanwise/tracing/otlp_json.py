@@ -8,6 +8,8 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
+from spanwise.tracing.export_queue import attributes_of
+
 
 def encode_line(spans: Sequence[ReadableSpan]) -> bytes:
     groups: dict[tuple[int, int], list[ReadableSpan]] = {}
@@ -44,7 +46,7 @@ def _span(span: ReadableSpan) -> dict[str, Any]:
     encoded["startTimeUnixNano"] = str(span.start_time)
     if span.end_time is not None:
         encoded["endTimeUnixNano"] = str(span.end_time)
-    encoded["attributes"] = _attributes(span.attributes)
+    encoded["attributes"] = _attributes(attributes_of(span))
     if events := span.events:
         encoded["events"] = [
             {"timeUnixNano": str(event.timestamp), "name": event.name, "attributes": _attributes(event.attributes)}

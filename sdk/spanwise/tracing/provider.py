@@ -2,14 +2,18 @@
 
 import logging
 import threading
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from spanwise.tracing.export_queue import ExportQueue, send_or_report
+
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
+    from opentelemetry.sdk.trace import Span, TracerProvider
 
 SCOPE = "spanwise"
 logger = logging.getLogger("spanwise.tracing")
@@ -19,26 +23,38 @@ class Dispatcher:
     """The one processor that we add to a provider. Providers cannot remove processors, and this can."""
 
     def __init__(self) -> None:
-        self.processors: tuple[SpanProcessor, ...] = ()
+        self.processors: tuple[Any, ...] = ()
         self._failed: set[int] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    def add(self, processor: "SpanProcessor") -> None:
+    def replace(self, outdated: Sequence[object], added: Sequence[object]) -> None:
+        """Swap processors in one step, so that no span falls between them."""
+        gone = set(map(id, outdated))
         with self._lock:
-            self.processors += (processor,)
+            self.processors = (*(other for other in self.processors if id(other) not in gone), *added)
+            self._failed -= gone
         # Join now, so that the application's own spans arrive before any of ours has started.
         current_tracer()
 
-    def remove(self, processor: "SpanProcessor") -> None:
-        with self._lock:
-            self.processors = tuple(other for other in self.processors if other is not processor)
-            self._failed.discard(id(processor))
+    def add(self, processor: object) -> None:
+        self.replace([], [processor])
 
-    def _call(self, method: str, *arguments: Any) -> bool:
+    def remove(self, processor: object) -> None:
+        self.replace([processor], [])
+
+    def queues(self) -> list[ExportQueue]:
+        return [processor for processor in self.processors if isinstance(processor, ExportQueue)]
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for queue in self.queues():
+            queue.after_fork()
+
+    def _call(self, hook: str, *arguments: Any, **keywords: Any) -> bool:
         succeeded = True
         for processor in self.processors:
             try:
-                succeeded &= getattr(processor, method, _ignore)(*arguments) is not False
+                succeeded &= getattr(processor, hook, _ignore)(*arguments, **keywords) is not False
             except Exception:
                 succeeded = False
                 if id(processor) not in self._failed:
@@ -49,22 +65,24 @@ class Dispatcher:
     def on_start(self, span: "Span", parent_context: Context | None = None) -> None:
         self._call("on_start", span, parent_context)
 
-    def _on_ending(self, span: "Span") -> None:
-        self._call("_on_ending", span)
-
-    def on_end(self, span: "ReadableSpan") -> None:
-        self._call("on_end", span)
-
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self._call("force_flush", timeout_millis)
 
     def shutdown(self) -> None:
-        from spanwise.tracing.batching import flush_before_exit
+        send_or_report(self.queues())
 
-        flush_before_exit()
+    def __getattr__(self, hook: str) -> Callable[..., bool]:
+        """Pass on `on_end`, and any other hook that this version of OTel gives its processors."""
+        from opentelemetry.sdk.trace import SpanProcessor
+
+        if not hasattr(SpanProcessor, hook):
+            raise AttributeError(hook)
+        forward = partial(self._call, hook)
+        setattr(self, hook, forward)
+        return forward
 
 
-def _ignore(*arguments: object) -> None:
+def _ignore(*arguments: object, **keywords: object) -> None:
     pass
 
 
@@ -99,7 +117,7 @@ def _resolve(has_processors: bool) -> trace.Tracer | None:
         from opentelemetry.sdk.trace import TracerProvider
 
         # Not made global: that can be done only once, and is the application's to do.
-        provider = _private = _private or TracerProvider()
+        provider = _private = _private or TracerProvider(shutdown_on_exit=False)
     if has_processors and provider not in _joined:
         _joined.add(provider)
         if hasattr(provider, "add_span_processor"):

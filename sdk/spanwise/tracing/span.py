@@ -1,7 +1,6 @@
 """The base of all our spans: it never raises, and describes errors without quoting them unless content is captured."""
 
 import asyncio
-import traceback
 from collections.abc import Mapping, Sequence
 from contextvars import Token
 from types import TracebackType
@@ -13,10 +12,10 @@ from opentelemetry.context import Context
 
 from spanwise.errors import ModelError, ModelFailure
 from spanwise.items import encodable
-from spanwise.tracing import content
+from spanwise.tracing import content, lifecycle
+from spanwise.tracing.exceptions import describe_exception
 from spanwise.tracing.provider import current_tracer, logger
 
-_MAX_ERROR_CHARACTERS = 16_000
 # A provider does not publish its limit on an attribute's length, so we learn it from the first value that it cuts.
 _length_limits: dict[trace.Tracer | None, int] = {}
 
@@ -55,10 +54,14 @@ class Span:
         self._truncated: list[str] = []
         self._token: Token[Context] | None = None
         self._tracer: trace.Tracer | None = None
+        self._is_watched = False
         try:
             self._tracer = current_tracer()
             if self._tracer:
                 self.otel = self._tracer.start_span(name, parent, kind, attributes, links, start_time)
+                if lifecycle.is_watching() and self.otel.is_recording():
+                    self._is_watched = True
+                    lifecycle.span_started(self, is_run=attributes.get("spanwise.type") == "agent")
         except Exception:
             logger.exception("Could not start a span.")
         self.recording = self.otel.is_recording()
@@ -106,10 +109,8 @@ class Span:
         )
         if not self.recording:
             return
-        event = (content.capturing() and content.guarded(lambda redact: _quote(error, redact))) or {
-            "exception.stacktrace": _frames(error)
-        }
-        self.otel.add_event("exception", {"exception.type": type(error).__name__, **event})
+        event = describe_exception(error)
+        self.otel.add_event("exception", event)
         self.otel.set_attribute("error.type", self.error_type)
         self.otel.set_status(trace.StatusCode.ERROR, event.get("exception.message"))
 
@@ -118,8 +119,18 @@ class Span:
         try:
             if was_recording:
                 self.otel.end(end_time)
+                if self._is_watched:
+                    lifecycle.span_ended(self)
         except Exception:
             logger.exception("Could not end a span.")
+
+    def cancel(self) -> None:
+        """End the span from outside, because the process is stopping. What its owner records later is ignored."""
+        if self.recording:
+            self.recording = False
+            live, self.otel = self.otel, trace.NonRecordingSpan(self.otel.get_span_context())
+            live.set_attribute("spanwise.cancelled", True)
+            live.end()
 
     def __enter__(self) -> Self:
         if self.otel is not trace.INVALID_SPAN:
@@ -133,28 +144,3 @@ class Span:
         if self._token is not None and not isinstance(error, GeneratorExit):
             context.detach(self._token)
         self.end()
-
-
-def _quote(error: BaseException, redact: content.Redact | None) -> dict[str, str]:
-    message = error.message if isinstance(error, ModelFailure) else str(error)
-    stack = "".join(traceback.format_exception(error))
-    return {
-        "exception.message": content.redact_text(encodable(message), redact)[:_MAX_ERROR_CHARACTERS],
-        "exception.stacktrace": content.redact_text(encodable(stack), redact)[-_MAX_ERROR_CHARACTERS:],
-    }
-
-
-def _frames(error: BaseException) -> str:
-    """Types and frames only: messages and source lines can both quote content."""
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in chain:
-        chain.append(link)
-        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-    lines = []
-    for cause in reversed(chain):
-        lines.append("Traceback (most recent call last):")
-        for frame, line in traceback.walk_tb(cause.__traceback__):
-            lines.append(f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}')
-        lines.append(type(cause).__name__)
-    return encodable("\n".join(lines))[-_MAX_ERROR_CHARACTERS:]
