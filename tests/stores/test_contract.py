@@ -1,11 +1,14 @@
-"""One contract for all three stores."""
+"""One contract for every store."""
 
 import asyncio
+import os
+import signal
 import subprocess
 
 import pytest
 
 from spanwise import Agent, DiskStore, MemoryStore, RedisStore, Store, file_tools, task_tools
+from spanwise.stores import extend
 from spanwise.testing import ScriptedModel, call
 from tests.support.checks import python_command, results
 
@@ -75,6 +78,75 @@ async def test_a_symlink_does_not_lead_out_of_the_folder(tmp_path):
         with pytest.raises(ValueError, match="outside"):
             await attempt
     assert await store.list_keys() == await store.list_keys("up/") == [] and secret.read_text() == "private"
+
+
+async def test_an_append_can_state_what_it_extends(store):
+    assert not await extend(store, "log", "late", 5) and await store.read("log") is None
+    assert await extend(store, "log", "Olá", 0)
+    assert not await extend(store, "log", "stale", 0) and not await extend(store, "log", "characters", 3)
+    winners = await asyncio.gather(*(extend(store, "log", letter, 4) for letter in "abcdefgh"))
+    assert winners.count(True) == 1 and await store.read("log") == "Olá" + "abcdefgh"[winners.index(True)]
+
+
+async def test_deleted_keys_leave_no_files(tmp_path):
+    store = DiskStore(tmp_path)
+    for key in "abc":
+        async with store.lock(key):
+            await store.append(key, "x")
+            await store.delete(key)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+async def test_a_change_and_its_new_name_are_synced_before_it_returns(tmp_path, monkeypatch):
+    synced, fsync = set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (fsync(descriptor), synced.add(os.fstat(descriptor).st_ino)))
+    store = DiskStore(tmp_path)
+    for folder, change in (("a", store.append), ("b", store.write)):
+        await change(f"{folder}/key", "x")
+        assert {(tmp_path / name).stat().st_ino for name in (".", folder, f"{folder}/key")} <= synced
+        synced.clear()
+
+
+async def test_a_lock_excludes_other_processes(shared_store):
+    code = f"""
+        import asyncio
+        from spanwise import *
+        async def main(store):
+            for _ in range(40):
+                async with store.lock("count"):
+                    await store.write("count", str(int(await store.read("count") or 0) + 1))
+        asyncio.run(main({shared_store}))
+    """
+    for process in [subprocess.Popen(python_command(code)) for _ in range(3)]:
+        assert process.wait() == 0
+    assert await build(shared_store).read("count") == "120"
+
+
+@pytest.mark.parametrize("kind", [REDIS])
+@pytest.mark.parametrize("wanted", [False, True])
+async def test_a_frozen_holder_loses_its_lock_only_to_another(kind, wanted, request, tmp_path):
+    shared_store = recipe(kind, request, tmp_path)
+    code = f"""
+        import asyncio
+        from spanwise import *
+        async def main(store):
+            async with store.lock("key"):
+                print(flush=True)
+                input()
+                await store.write("key", "frozen")
+        asyncio.run(main({shared_store}))
+    """
+    store, pipe = build(shared_store), subprocess.PIPE
+    with subprocess.Popen(python_command(code), stdin=pipe, stdout=pipe, stderr=pipe, text=True) as holder:
+        holder.stdout.readline()
+        holder.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(1.5)
+        for _ in range(2 * wanted):
+            async with store.lock("key"):
+                await store.write("key", "other")
+        holder.send_signal(signal.SIGCONT)
+        _, errors = holder.communicate("\n")
+    assert (await store.read("key"), "LockLostError" in errors) == ("other" if wanted else "frozen", wanted)
 
 
 async def test_a_reader_never_sees_half_a_write(store):
