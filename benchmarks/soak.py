@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import random
+import re
 import sys
 import threading
 from collections import Counter
@@ -24,6 +25,7 @@ FAULTS = [*map(Status, (400, 429, 500, 503)), "drop"]
 FAULTS += [
     Answer("a wrong and partial answer", fault=fault) for fault in ("cut", "reset", "malformed", "error", "empty")
 ]
+PASSED_ON = r"Error: (The tool failed with ModelError|This call's result was left out.*?not undone)\."
 PARENTS = {
     "agent": {None, "tool"},
     "model": {"agent"},
@@ -110,8 +112,9 @@ async def soak(runs, at_once, seed):
             return type(error).__name__
         finally:
             assert_sendable(stream.history)
-        # A sub-agent whose models all fail is an error result, which the parent's model passes on.
-        leftover = stream.result.output.replace("Error: The tool failed with ModelError.", str(number * 2))
+        # A sub-agent whose models all fail is an error result, which the parent's model passes on. So is a result
+        # whose request the server happened to refuse twice.
+        leftover = re.sub(PASSED_ON, str(number * 2), stream.result.output)
         return "answered" if leftover == f"{number * 2} {number * 2}" else f"wrong: {stream.result.output}"
 
     async def worker(agent):

@@ -1,11 +1,25 @@
 """An agent SDK in which the trace is the product."""
 
-from spanwise.agent import Agent, AgentConfig, Budget, Context, Middleware, RunResult, RunStream
+from spanwise.agent import (
+    Agent,
+    AgentConfig,
+    Approve,
+    Budget,
+    Commit,
+    Context,
+    Deny,
+    Middleware,
+    Progress,
+    RunResult,
+    RunStream,
+    Supply,
+)
 from spanwise.commands.chat import cli
 from spanwise.errors import (
     AgentError,
     ApprovalError,
     BudgetError,
+    ContextOverflowError,
     ConversationBusyError,
     MaxTurnsError,
     MiddlewareError,
@@ -13,6 +27,7 @@ from spanwise.errors import (
     ModelFailure,
     NestingError,
     OutputError,
+    RunIdError,
     ToolError,
 )
 from spanwise.events import Event, add_stream_item, items_to_stream
@@ -24,6 +39,8 @@ from spanwise.items import (
     Item,
     OutputReasoning,
     OutputText,
+    ProviderToolResult,
+    ProviderToolUse,
     ToolDef,
     ToolResultFile,
     ToolResultText,
@@ -34,7 +51,18 @@ from spanwise.items import (
 from spanwise.middleware import Compactor, Conversation, Transcript
 from spanwise.models import Model, RetryStrategy
 from spanwise.stores import DiskStore, MemoryStore, RedisStore, Store
-from spanwise.tools import McpTools, ModelOutput, RunContext, Tool, ToolResult, Tools, file_tools, task_tools, tool
+from spanwise.tools import (
+    McpTools,
+    ModelOutput,
+    RunContext,
+    Tool,
+    ToolResult,
+    Tools,
+    external_tool,
+    file_tools,
+    task_tools,
+    tool,
+)
 from spanwise.tracing import TraceEvent, configure_tracing, flush_tracing, new_trace, register_global_tracer, with_trace
 from spanwise.usage import Usage
 
@@ -43,13 +71,17 @@ __all__ = [
     "AgentConfig",
     "AgentError",
     "ApprovalError",
+    "Approve",
     "Budget",
     "BudgetError",
+    "Commit",
     "Compactor",
     "Context",
+    "ContextOverflowError",
     "ContextSummary",
     "Conversation",
     "ConversationBusyError",
+    "Deny",
     "DiskStore",
     "Event",
     "File",
@@ -69,12 +101,17 @@ __all__ = [
     "OutputError",
     "OutputReasoning",
     "OutputText",
+    "Progress",
+    "ProviderToolResult",
+    "ProviderToolUse",
     "RedisStore",
     "RetryStrategy",
     "RunContext",
+    "RunIdError",
     "RunResult",
     "RunStream",
     "Store",
+    "Supply",
     "Tool",
     "ToolDef",
     "ToolError",
@@ -90,6 +127,7 @@ __all__ = [
     "cli",
     "configure_tracing",
     "dump_history",
+    "external_tool",
     "file_tools",
     "flush_tracing",
     "items_to_stream",

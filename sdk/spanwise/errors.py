@@ -2,13 +2,15 @@
 
 AgentError            a run ended without an answer
   ModelError            every model failed
+    ContextOverflowError
   MaxTurnsError
   OutputError           no valid structured output
   BudgetError
   NestingError          sub-agents are nested in a way that cannot work
   MiddlewareError       a critical hook raised
-  ApprovalError         a decision names no waiting call
+  ApprovalError         a decision was not carried out
   ConversationBusyError
+  RunIdError            a run_id does not fit the stored run
 ModelFailure          one attempt failed; a Model raises it
 ToolError             a tool's deliberate message
 ScriptError           a test's script or recording does not match the run
@@ -66,11 +68,12 @@ class ModelFailure(Exception):
 
 
 class AgentError(Exception):
-    """A run ended without an answer. `history` can be stored, and sent again."""
+    """A run ended without an answer. `history` can be stored and sent again, and `new_items` is what the run did."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.history: list[Item] = []
+        self.new_items: list[Item] = []
         self.usage = Usage()
         self.trace_id: str | None = None
 
@@ -88,44 +91,61 @@ _ADVICE: dict[FailureKind, str] = {
 
 
 class ModelError(AgentError):
-    """No model answered. `attempts` lists each failure, and `kind` is the last one's."""
+    """No model answered. `attempts` lists each failure, and `kind` is the last one's.
 
-    def __init__(self, attempts: Sequence[ModelFailure]) -> None:
+    `by_model` has the last failure of each model that was tried, in fallback order.
+    """
+
+    def __init__(self, attempts: Sequence[ModelFailure], by_model: Sequence[ModelFailure] = ()) -> None:
         self.attempts = list(attempts)
+        self.by_model = list(by_model or attempts[-1:])
         self.kind = self.attempts[-1].kind
-        advice = _ADVICE.get(self.kind, "Try again later, or add a fallback model.")
-        super().__init__("\n".join([f"No model answered. {advice}", *(f"  {attempt}" for attempt in attempts)]))
+        super().__init__("\n".join([self._headline(), *(f"  {attempt}" for attempt in attempts)]))
+
+    def _headline(self) -> str:
+        return f"No model answered. {_ADVICE.get(self.kind, 'Try again later, or add a fallback model.')}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.attempts,), vars(self)
 
 
+class ContextOverflowError(ModelError):
+    """The conversation no longer fits the first model's context window, and no other model answered."""
+
+    def _headline(self) -> str:
+        return f"The conversation does not fit the model's context window. {_ADVICE['context_overflow']}"
+
+
 class MaxTurnsError(AgentError):
-    pass
+    """The model gave no answer within `max_turns`."""
 
 
 class OutputError(AgentError):
-    pass
+    """The model gave no valid structured output within `RetryStrategy.output_repairs`."""
 
 
 class BudgetError(AgentError):
-    pass
+    """The run's `Budget` is spent, or cannot be kept."""
 
 
 class NestingError(AgentError):
-    pass
+    """Agents nest too deep, or one must pause inside an ordinary tool."""
 
 
 class MiddlewareError(AgentError):
-    pass
+    """A critical hook raised. Its exception is `__cause__`."""
 
 
 class ApprovalError(AgentError):
-    pass
+    """A decision was not carried out: its call does not wait, it does not fit the call, or a hook refused it."""
 
 
 class ConversationBusyError(AgentError):
-    pass
+    """Another run holds the conversation, or has written to it during this one."""
+
+
+class RunIdError(AgentError):
+    """The `run_id` was used with another input, or its unfinished run has been overtaken by a later one."""
 
 
 class ToolError(Exception):

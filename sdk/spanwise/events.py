@@ -10,11 +10,14 @@ from spanwise.items import (
     Item,
     OutputReasoning,
     OutputText,
+    ProviderToolResult,
+    ProviderToolUse,
     ResultItem,
     ToolResultFile,
     ToolResultText,
     ToolUse,
-    insert_result,
+    WaitsFor,
+    result_position,
 )
 from spanwise.usage import Usage
 
@@ -28,6 +31,9 @@ class _Event:
 
 @dataclass(kw_only=True)
 class _ItemEvent(_Event):
+    item_id: str | None = field(default=None, repr=False, compare=False)
+    # How many items that have had their events already come after this one. For a result, how many results.
+    later_items: int = field(default=0, repr=False)
     span_id: str | None = field(default=None, repr=False)
     provider_data: str | None = field(default=None, repr=False)
 
@@ -69,7 +75,19 @@ class ToolUseEvent(_ItemEvent):
     tool_use_id: str
     name: str
     content: str
+    is_answer: bool | None = field(default=None, repr=False)
     type: Literal["tool_use"] = field(default="tool_use", init=False, repr=False)
+
+
+@dataclass
+class ApprovalRequested(_Event):
+    """A call has begun to wait. The run pauses once the turn's other calls have finished."""
+
+    tool_use_id: str
+    name: str
+    content: str
+    waits_for: WaitsFor
+    type: Literal["approval_requested"] = field(default="approval_requested", init=False, repr=False)
 
 
 @dataclass
@@ -77,6 +95,7 @@ class ToolResultTextEvent(_ItemEvent):
     tool_use_id: str
     content: str
     is_error: bool = False
+    crashed: bool | None = field(default=None, repr=False)
     type: Literal["tool_result_text"] = field(default="tool_result_text", init=False, repr=False)
 
 
@@ -89,10 +108,23 @@ class ToolResultFileEvent(_ItemEvent):
 
 
 @dataclass
+class ProviderToolUseEvent(_ItemEvent):
+    tool_use_id: str
+    name: str
+    content: str
+    type: Literal["provider_tool_use"] = field(default="provider_tool_use", init=False, repr=False)
+
+
+@dataclass
+class ProviderToolResultEvent(_ItemEvent):
+    tool_use_id: str
+    content: str
+    type: Literal["provider_tool_result"] = field(default="provider_tool_result", init=False, repr=False)
+
+
+@dataclass
 class ContextSummaryEvent(_ItemEvent):
     content: str
-    # How many of the newest items stay after the summary.
-    kept_items: int = 0
     type: Literal["context_summary"] = field(default="context_summary", init=False, repr=False)
 
 
@@ -127,6 +159,9 @@ Event = (
     | ToolUseStart
     | DeltaToolArguments
     | ToolUseEvent
+    | ApprovalRequested
+    | ProviderToolUseEvent
+    | ProviderToolResultEvent
     | ToolResultTextEvent
     | ToolResultFileEvent
     | ContextSummaryEvent
@@ -135,28 +170,31 @@ Event = (
     | ModelSwitched
 )
 
-# Events that carry a whole item, and the fields that they share with it.
+# For each type of item that arrives whole: its class, its event's class, and the fields that they share.
 _WHOLE: dict[str, tuple[type[Any], type[Any], tuple[str, ...]]] = {
-    "tool_use": (ToolUse, ToolUseEvent, ("tool_use_id", "name", "content")),
-    "tool_result_text": (ToolResultText, ToolResultTextEvent, ("tool_use_id", "content", "is_error")),
+    "tool_use": (ToolUse, ToolUseEvent, ("tool_use_id", "name", "content", "is_answer")),
+    "tool_result_text": (ToolResultText, ToolResultTextEvent, ("tool_use_id", "content", "is_error", "crashed")),
     "tool_result_file": (ToolResultFile, ToolResultFileEvent, ("tool_use_id", "kind", "content")),
+    "provider_tool_use": (ProviderToolUse, ProviderToolUseEvent, ("tool_use_id", "name", "content")),
+    "provider_tool_result": (ProviderToolResult, ProviderToolResultEvent, ("tool_use_id", "content")),
     "context_summary": (ContextSummary, ContextSummaryEvent, ("content",)),
 }
 
 
 def _copy_fields(source: Item | Event, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in (*names, "span_id", "provider_data")}
+    values = ((name, getattr(source, name)) for name in (*names, "item_id", "span_id", "provider_data"))
+    return {name: value for name, value in values if value is not None}
 
 
-def item_event(item: Item) -> Event | None:
+def item_event(item: Item, later_items: int = 0) -> Event | None:
     """The one event that carries a whole item. Inputs have none."""
     if isinstance(item, OutputText | OutputReasoning):
         delta = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
-        return delta(item.content, starts_item=True, **_copy_fields(item, ()))
+        return delta(item.content, starts_item=True, later_items=later_items, **_copy_fields(item, ()))
     if item.type not in _WHOLE:
         return None
     _, event_class, names = _WHOLE[item.type]
-    event: Event = event_class(**_copy_fields(item, names))
+    event: Event = event_class(later_items=later_items, **_copy_fields(item, names))
     return event
 
 
@@ -177,25 +215,22 @@ def add_stream_item(history: list[Item], event: Event) -> None:
         _add_delta(history, event)
     elif isinstance(event, AttemptDiscarded):
         del history[max(len(history) - event.item_count, 0) :]
-    elif event.type in _WHOLE:
+    elif isinstance(event, _ItemEvent):
         item_class, _, names = _WHOLE[event.type]
-        item = item_class(**_copy_fields(event, names))
-        if isinstance(item, ResultItem):
-            insert_result(history, item)
-        else:
-            kept = event.kept_items if isinstance(event, ContextSummaryEvent) else 0
-            history.insert(max(len(history) - kept, 0), item)
+        _insert(history, item_class(**_copy_fields(event, names)), event.later_items)
+
+
+def _insert(history: list[Item], item: Item, later_items: int) -> None:
+    is_result = isinstance(item, ResultItem)
+    history.insert(result_position(history, later_items) if is_result else max(len(history) - later_items, 0), item)
 
 
 def _add_delta(history: list[Item], event: Delta) -> None:
     item_class = OutputText if isinstance(event, DeltaOutputText) else OutputReasoning
-    position = len(history) - 1
-    if not event.delta:
-        # A signature arrives last, when text may already follow the reasoning that it signs.
-        while position >= 0 and not isinstance(history[position], item_class):
-            position -= 1
+    # A signature arrives last, when other items may already follow the one that it signs.
+    position = len(history) - 1 - event.later_items
     if event.starts_item or position < 0 or not isinstance(item := history[position], item_class):
-        history.append(item_class(event.delta, **_copy_fields(event, ())))
+        _insert(history, item_class(event.delta, **_copy_fields(event, ())), event.later_items)
     else:
         data = event.provider_data or item.provider_data
         history[position] = item.replace(content=item.content + event.delta, provider_data=data)

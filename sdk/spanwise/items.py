@@ -2,17 +2,41 @@
 
 import base64
 import mimetypes
+import os
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 from urllib.parse import unquote_to_bytes
 
 import msgspec
+
+CallStatus = Literal["proposed", "waiting", "running", "done"]
+WaitsFor = Literal["approval", "result"]
+
+# Python's own table lacks these on some versions, and a slim container has no system table to add them.
+_MIME_TYPES = {
+    ".webp": "image/webp",
+    ".heic": "image/heic",
+    ".md": "text/markdown",
+    ".markdown": "text/markdown",
+    ".log": "text/plain",
+    ".yaml": "application/yaml",
+    ".yml": "application/yaml",
+    ".toml": "application/toml",
+    ".jsonl": "application/jsonl",
+    ".ndjson": "application/x-ndjson",
+    ".sql": "application/sql",
+    ".flac": "audio/flac",
+    ".m4a": "audio/mp4",
+    ".ogg": "audio/ogg",
+    ".flv": "video/x-flv",
+    ".mkv": "video/x-matroska",
+    ".wmv": "video/x-ms-wmv",
+}
 
 
 def encodable(text: str) -> str:
@@ -32,11 +56,18 @@ def parse_object(text: str) -> dict[str, Any] | None:
         return None
 
 
+def new_item_id() -> str:
+    return os.urandom(12).hex()
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Item:
+    item_id: str = field(default_factory=new_item_id, compare=False, repr=False)
     span_id: str | None = field(default=None, compare=False, repr=False)
     provider_data: str | None = field(default=None, repr=False)
     parent_call_id: str | None = field(default=None, repr=False)
+    # The kind of failure for which a model refused this item. Requests carry a note in its place.
+    set_aside: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         content = self.__dict__["content"]
@@ -44,10 +75,16 @@ class _Item:
             raise TypeError(f"{type(self).__name__}.content must be a string, not {type(content).__name__}.")
         self.__dict__["content"] = encodable(content)
 
-    def replace(self, **changes: str | None) -> Self:
-        """A copy with some fields changed."""
+    def replace(self, **changes: str | bool | None) -> Self:
+        """A copy with some fields changed, as in `item.replace(content="[hidden]")`. It keeps its `item_id`."""
+        if not changes.keys() <= self.__dataclass_fields__.keys() or "type" in changes:
+            names = [name for name in self.__dataclass_fields__ if name != "type"]
+            unknown = min(changes.keys() - names)
+            raise TypeError(f"{type(self).__name__} has no field {unknown} to change. It has: {', '.join(names)}.")
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, **changes)
+        if "content" in changes:
+            copy.__post_init__()
         return copy
 
 
@@ -63,11 +100,14 @@ class File:
 
     @classmethod
     def from_bytes(cls, data: bytes, kind: str) -> Self:
+        """A file that holds `data`, whose MIME type is `kind`."""
         return cls(kind, f"data:{media_type(kind)};base64,{base64.b64encode(data).decode()}")
 
     @classmethod
-    def from_path(cls, path: str | PathLike[str], kind: str | None = None) -> Self:
+    def from_path(cls, path: str | os.PathLike[str], kind: str | None = None) -> Self:
+        """Read a file from disk. Its MIME type comes from its name, unless `kind` gives it."""
         guess, compression = mimetypes.guess_type(path)
+        guess = _MIME_TYPES.get(Path(path).suffix.lower(), guess)
         if kind is None and (guess is None or compression):
             raise ValueError(f"Cannot tell the MIME type of {path} from its name. Pass kind=.")
         return cls.from_bytes(Path(path).read_bytes(), kind or str(guess))
@@ -92,12 +132,16 @@ def inline_bytes(url: str) -> bytes | None:
 
 @dataclass(frozen=True)
 class InputText(_Item):
+    """A user's message: `InputText("Hello.")`."""
+
     content: str
     type: Literal["input_text"] = field(default="input_text", kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
 class InputFile(_Item, File):
+    """A user's file: `InputFile(kind, url)`, `InputFile.from_path(path)` or `InputFile.from_bytes(data, kind)`."""
+
     type: Literal["input_file"] = field(default="input_file", kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -106,12 +150,16 @@ class InputFile(_Item, File):
 
 @dataclass(frozen=True)
 class OutputText(_Item):
+    """Text that a model wrote: `OutputText("Hello.")`."""
+
     content: str
     type: Literal["output_text"] = field(default="output_text", kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
 class OutputReasoning(_Item):
+    """A model's reasoning: `OutputReasoning("Let me think.")`. It goes back only to the model's own provider."""
+
     content: str
     type: Literal["output_reasoning"] = field(default="output_reasoning", kw_only=True, repr=False)
 
@@ -126,24 +174,44 @@ class ContextSummary(_Item):
 
 @dataclass(frozen=True)
 class ToolUse(_Item):
+    """A model's call of a tool: `ToolUse(tool_use_id, name, content)`, where `content` is its JSON arguments.
+
+    The run records what became of the call in the other fields, which are not part of equality.
+    """
+
     tool_use_id: str
     name: str
     content: str
     type: Literal["tool_use"] = field(default="tool_use", kw_only=True, repr=False)
-    # Set while the call waits for approval, so that the resumed trace can link back.
+    call_status: CallStatus | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # While it waits: what for, and the trace in which it began to, so that the resumed trace can link back.
+    waits_for: WaitsFor | None = field(default=None, kw_only=True, compare=False, repr=False)
     paused_trace_id: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # From its decision: who made it, and the JSON arguments that they put in place of the model's.
+    decided_by: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    edited_arguments: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # True on the call through which the model gives a structured answer.
+    is_answer: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # As JSON, if the call ended the run with an output.
+    run_output: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class ToolResultText(_Item):
+    """What a call gave: `ToolResultText(tool_use_id, content, is_error=False)`. A call may have several results."""
+
     tool_use_id: str
     content: str
     is_error: bool = False
     type: Literal["tool_result_text"] = field(default="tool_result_text", kw_only=True, repr=False)
+    # True when the tool raised something other than ToolError, so the text is not meant for end users.
+    crashed: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class ToolResultFile(_Item):
+    """A file that a call gave: `ToolResultFile(tool_use_id, kind, content)`, with a MIME type and a URL."""
+
     tool_use_id: str
     kind: str
     content: str
@@ -177,6 +245,7 @@ OutputItem = OutputText | OutputReasoning | ToolUse | ProviderToolUse | Provider
 ResultItem = ToolResultText | ToolResultFile
 FileItem = InputFile | ToolResultFile
 Item = InputItem | OutputItem | ResultItem | ContextSummary
+_CallOrResult = ToolUse | ResultItem
 
 _CLASSES: dict[str, type[Item]] = {cls.type: cls for cls in get_args(Item)}
 
@@ -196,18 +265,24 @@ def to_items(rows: Iterable[Item | Mapping[str, Any]]) -> list[Item]:
         cls = _CLASSES.get(str(row.get("type"))) if isinstance(row, Mapping) else None
         if cls is None:
             raise ValueError(f"Item {position} must be an item, or a dict whose type is one of: {', '.join(_CLASSES)}.")
+        fields = {name: value for name, value in row.items() if value is not None}
+        if "item_id" in fields:
+            # A table may have a numeric column of this name.
+            fields["item_id"] = str(fields["item_id"])
         try:
-            items.append(msgspec.convert({k: v for k, v in row.items() if v is not None}, cls, strict=False))
+            items.append(msgspec.convert(fields, cls, strict=False))
         except msgspec.ValidationError as error:
             raise ValueError(f"Item {position} is not a valid {cls.type}: {error}") from None
     return items
 
 
 def dump_history(items: Iterable[Item]) -> str:
+    """The items as a JSON array of flat rows, which `load_history` reads."""
     return to_json([to_row(item) for item in items])
 
 
 def load_history(text: str | bytes) -> list[Item]:
+    """The items in JSON text from `dump_history`. Raises ValueError, with the cause, if it is damaged."""
     try:
         rows = msgspec.json.decode(text.decode("utf-8-sig") if isinstance(text, bytes) else text.lstrip("\ufeff"))
     except (msgspec.DecodeError, RecursionError) as error:
@@ -217,27 +292,23 @@ def load_history(text: str | bytes) -> list[Item]:
     return to_items(rows)
 
 
-def insert_result(history: list[Item], result: ResultItem) -> None:
-    """Put a tool result after its turn's calls, in call order, whichever tool finished first."""
-    start = next(
-        (
-            position
-            for position in range(len(history) - 1, -1, -1)
-            if isinstance(call := history[position], ToolUse) and call.tool_use_id == result.tool_use_id
-        ),
-        len(history),
-    )
-    later_calls = set()
-    position = start + 1
-    while position < len(history) and isinstance(item := history[position], OutputItem):
-        if isinstance(item, ToolUse):
-            later_calls.add(item.tool_use_id)
+def visible_from(items: Sequence[Item]) -> int:
+    """The position of the last summary, from which the model sees the history. 0 if there is none."""
+    return next((at for at in range(len(items) - 1, -1, -1) if isinstance(items[at], ContextSummary)), 0)
+
+
+def result_position(items: Sequence[Item], later_results: int) -> int:
+    """Where a result goes: after the last response that made calls, and before `later_results` of its results."""
+    position = len(items)
+    while position and (items[position - 1].parent_call_id or not isinstance(items[position - 1], _CallOrResult)):
+        position -= 1
+    if not position:
+        return len(items)
+    if isinstance(items[position - 1], ResultItem):
+        return max(position - later_results, 0)
+    while position < len(items) and isinstance(items[position], OutputItem):
         position += 1
-    while position < len(history) and isinstance(item := history[position], ResultItem):
-        if item.tool_use_id in later_calls:
-            break
-        position += 1
-    history.insert(position, result)
+    return position
 
 
 @dataclass(frozen=True)

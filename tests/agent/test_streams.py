@@ -175,7 +175,8 @@ async def test_a_stopped_history_says_what_each_call_did():
     model = ScriptedModel([[call("quick"), call("forever"), call("pay")]])
     async with Agent(model, tools=tools, middleware=[Check()]).stream("Go.") as stream:
         await checking.wait()
-    assert [text.split()[-1] for text in results(stream.history)] == ["withheld.", "unknown.", "run."]
+    assert [text.split()[-1] for text in results(stream.history)] == ["withheld.", "unknown."]
+    assert stream.history[3].waits_for == "approval"
 
 
 async def test_a_run_waits_for_its_tools_clean_up_however_often_it_is_cancelled():

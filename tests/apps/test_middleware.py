@@ -12,7 +12,6 @@ from spanwise import (
     Conversation,
     ConversationBusyError,
     DiskStore,
-    File,
     InputText,
     MemoryStore,
     Middleware,
@@ -29,17 +28,14 @@ from spanwise import (
     add_stream_item,
     tool,
 )
-from spanwise.agent.hooks import HOOK_NAMES
+from spanwise.core.hooks import HOOK_NAMES
 from spanwise.testing import Reply, ScriptedModel, call
 from tests.support.checks import assert_sendable, collect, forever, results, run_python
+from tests.support.middleware import hook
 
 
 async def echo(text: str):
     return text
-
-
-def hook(name, function, critical=False):
-    return type("Hook", (), {name: staticmethod(function), "critical": critical})()
 
 
 async def test_hooks_run_in_order():
@@ -48,8 +44,9 @@ async def test_hooks_run_in_order():
     models = [ScriptedModel([ModelFailure("auth")]), ScriptedModel([call("echo", text="hi"), "Done."])]
     await Agent(models, tools=[echo], middleware=middleware).run("Go.")
     assert " ".join(seen) == (
-        "before_agent on_item before_model on_model_error after_model on_item before_tool after_tool on_item "
-        "before_model after_model on_item after_agent"
+        "before_agent on_commit on_item before_model on_model_error after_model on_commit on_item "
+        "before_tool on_commit after_tool on_commit on_item before_model after_model on_commit on_item "
+        "on_commit after_agent"
     )
 
 
@@ -216,6 +213,8 @@ async def test_a_failed_save_fails_the_run_before_a_tool_runs():
                 raise OSError("No space left")
             await super().append(key, content)
 
+        write = append
+
     async def act():
         ran.append(True)
 
@@ -301,26 +300,6 @@ async def test_a_failed_summary_loses_nothing(failure):
     assert model.requests[1].messages == long_history()
 
 
-async def test_one_bad_message_or_file_does_not_break_a_conversation():
-    async def archive():
-        return File.from_bytes(b"PK", "application/zip")
-
-    def answer(request):
-        if any(item.type == "tool_result_file" for item in request.messages):
-            return ModelFailure("unsupported_file")
-        if any(item.content == "huge" for item in request.messages):
-            return ModelFailure("context_overflow")
-        return call("archive") if request.messages[-1].content == "zip" else "Fine."
-
-    conversations = Conversation(MemoryStore())
-    agent = Agent(ScriptedModel(answer), tools=[archive], middleware=[conversations])
-    for message in ("huge", "zip"):
-        with pytest.raises(ModelError):
-            await agent.run(message, conversation_id="c")
-        assert (await agent.run("Hi", conversation_id="c")).output == "Fine."
-    assert results(await conversations.load("c")) == ["No model could take this application/zip file."]
-
-
 async def test_deleting_waits_for_the_run_that_is_writing():
     conversations = Conversation(store := MemoryStore())
     run = asyncio.create_task(counting_agent(conversations).run("Hi", conversation_id="c"))
@@ -351,26 +330,6 @@ async def test_large_recent_items_do_not_cause_a_summary_every_turn(spans):
     compactor = Compactor(2000, model=ScriptedModel(lambda request: "So far.", name="small"))
     await Agent(model, tools=[echo], middleware=[compactor]).run("Go.")
     assert 3 <= len(spans.named("chat small")) <= 7
-
-
-async def test_a_cancelled_bad_message_or_a_huge_result_does_not_break_a_conversation():
-    def answer(request):
-        if any(len(item.content) > 1000 for item in request.messages):
-            return Reply(error=ModelFailure("context_overflow"), delay=600 if len(request.messages) == 1 else 0)
-        return call("dump") if request.messages[-1].content == "dump" else "Fine."
-
-    async def dump():
-        return "x" * 2000
-
-    conversations = Conversation(store := MemoryStore())
-    agent = Agent(ScriptedModel(answer), tools=[dump], middleware=[conversations])
-    async with agent.stream("x" * 2000, conversation_id="c"):
-        while not await store.list_keys():
-            await asyncio.sleep(0)
-    for message in ("Hi", "dump"):
-        with pytest.raises(ModelError):
-            await agent.run(message, conversation_id="c")
-        assert (await agent.run("Hi", conversation_id="c")).output == "Fine."
 
 
 async def test_running_an_errors_history_does_not_double_a_stored_conversation():

@@ -113,7 +113,7 @@ async def leaky_run():
 
     calls = [call(name, text=SECRET) for name in ("echo", "crash", "refuse")]
     calls += [call("number", value=SECRET), call("number", value=1, **{SECRET: 1}), call("number", value=1)]
-    steps = [Reply(SECRET, error=ModelFailure("client", f"Bad prompt: {SECRET}")), *[SECRET] * 3]
+    steps = [Reply(SECRET, error=ModelFailure("unknown", f"Bad prompt: {SECRET}")), *[SECRET] * 3]
     models = [ScriptedModel([Reply(SECRET, calls, SECRET), *steps]), ScriptedModel([ValueError(SECRET)])]
     agent = Agent(
         models, instructions=SECRET, tools=[echo, crash, refuse, number], output=Report, middleware=[Broken()]

@@ -1,10 +1,29 @@
-"""The one loop, and what goes in and out of it."""
+"""The Agent, and the ways to run it."""
 
 from spanwise.agent.agent import Agent
-from spanwise.agent.budget import Budget
-from spanwise.agent.config import AgentConfig
-from spanwise.agent.hooks import Context, Middleware
-from spanwise.agent.result import RunResult
 from spanwise.agent.stream import RunStream
+from spanwise.core.budget import Budget
+from spanwise.core.config import AgentConfig
+from spanwise.core.decisions import Approve, Deny, Supply
+from spanwise.core.history import Change
+from spanwise.core.middleware import Context, Middleware
+from spanwise.core.record import Commit, pending_calls
+from spanwise.core.result import RunResult
+from spanwise.core.state import Progress
 
-__all__ = ["Agent", "AgentConfig", "Budget", "Context", "Middleware", "RunResult", "RunStream"]
+__all__ = [
+    "Agent",
+    "AgentConfig",
+    "Approve",
+    "Budget",
+    "Change",
+    "Commit",
+    "Context",
+    "Deny",
+    "Middleware",
+    "Progress",
+    "RunResult",
+    "RunStream",
+    "Supply",
+    "pending_calls",
+]

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, Generic, Self
 
-from spanwise.agent.channel import Channel
-from spanwise.agent.loop import Loop
-from spanwise.agent.result import Output, RunResult
-from spanwise.agent.run import Run
+from spanwise.core.channel import Channel
+from spanwise.core.lifecycle import execute
+from spanwise.core.result import Output, RunResult
+from spanwise.core.run import Run
 from spanwise.events import Event
 from spanwise.items import Item
 
@@ -21,8 +21,8 @@ class _Producer:
 
     def __init__(self, run: Run, nested: bool) -> None:
         self.channel = channel = Channel(nested=nested)
-        run.attach(channel)
-        self.task = asyncio.create_task(Loop(run).execute())
+        run.events.attach(channel)
+        self.task = asyncio.create_task(execute(run))
         self._stopping = False
         _running.add(self.task)
 
@@ -92,7 +92,7 @@ class _Reader:
 
 
 class RunStream(Generic[Output]):
-    """Iterate it, inside `async with` or bare. Leaving early, in any way, stops the run."""
+    """What `agent.stream` returns. Iterate it, inside `async with` or bare. Leaving early stops the run."""
 
     def __init__(self, run: Run, nested: bool) -> None:
         self._run, self._nested = run, nested
@@ -145,4 +145,4 @@ class RunStream(Generic[Output]):
     @property
     def history(self) -> list[Item]:
         """The history so far, always sendable."""
-        return self._run.sendable_history()
+        return self._run.record.rows(None)

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from spanwise.agent import Agent, RunStream
-from spanwise.agent.output import OUTPUT_TOOL
+from spanwise.agent import Agent, RunStream, Supply
 from spanwise.errors import AgentError
 from spanwise.events import Event
 from spanwise.items import InputText, Item, ToolUse
@@ -100,10 +99,17 @@ class _Chat:
                 while pending and (approvals := await self._ask(pending)):
                     pending = await self._send(self._history, approvals)
 
-    async def _ask(self, calls: list[ToolUse]) -> dict[str, bool]:
+    async def _ask(self, calls: list[ToolUse]) -> dict[str, bool | Supply]:
         """Empty if the user stops or says something else. The next message then closes the calls unrun."""
-        approvals = {}
+        approvals: dict[str, bool | Supply] = {}
         for call in calls:
+            if call.waits_for == "result":
+                self._terminal.note(f"result needed: {call.name} {call.content}", whole=True)
+                if not (result := await self._terminal.read("Result: ")):
+                    self._terminal.note("stopped")
+                    return {}
+                approvals[call.tool_use_id] = Supply(result.strip())
+                continue
             self._terminal.note(f"approval needed: {call.name} {call.content}", whole=True)
             line = await self._terminal.read("Allow? [y/N] ")
             if not line or (answer := line.strip().lower()) not in ("y", "yes", "n", "no", ""):
@@ -113,7 +119,7 @@ class _Chat:
             approvals[call.tool_use_id] = answer.startswith("y")
         return approvals
 
-    async def _send(self, history: list[Item], approvals: dict[str, bool]) -> list[ToolUse]:
+    async def _send(self, history: list[Item], approvals: dict[str, bool | Supply]) -> list[ToolUse]:
         """Run, and return the calls that wait for approval."""
         stream = self._agent.stream(history, deps=self._deps, approvals=approvals, nested=True)
         self._answer_calls: set[str] = set()
@@ -127,7 +133,7 @@ class _Chat:
             self._terminal.note(f"error: {error}", whole=True)
             self.failed = True
             # A message that got nowhere is dropped, or one that is too long would fail every later turn too.
-            self._history = error.history if approvals or len(error.history) > len(history) else self._history
+            self._history = error.history if approvals or error.new_items else self._history
             return []
         self._history = stream.history
         if stream.cancelled:
@@ -144,7 +150,7 @@ class _Chat:
 
     def _show(self, event: Event) -> None:
         who = f"{event.agent}: " if event.parent_call_id else ""
-        if event.type == "tool_use" and event.name == OUTPUT_TOOL:
+        if event.type == "tool_use" and event.is_answer:
             self._answer_calls.add(event.tool_use_id)
         if getattr(event, "tool_use_id", None) in self._answer_calls:
             return

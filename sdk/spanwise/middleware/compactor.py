@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spanwise.agent import Context, Middleware
-from spanwise.agent.history import visible
 from spanwise.errors import ModelError, ModelFailure
 from spanwise.items import (
     ContextSummary,
@@ -16,6 +15,7 @@ from spanwise.items import (
     ResultItem,
     ToolDef,
     ToolUse,
+    visible_from,
 )
 from spanwise.models import Model, ModelResponse, resolve_model
 
@@ -83,8 +83,10 @@ class Compactor(Middleware):
         return False
 
     async def _compact(self, ctx: Context, keep: int, *, only_if_worthwhile: bool = False) -> bool:
-        seen = visible(ctx.history)
-        cut = _cut_point(seen, keep)
+        seen = ctx.history[visible_from(ctx.history) :]
+        # A call that still waits will get a result, which must not land before the summary.
+        first_open = next((at for at, item in enumerate(seen) if _is_open(item)), len(seen))
+        cut = _cut_point(seen, max(keep, len(seen) - first_open))
         old = seen[:cut]
         if all(isinstance(item, ContextSummary) for item in old):
             return False
@@ -109,6 +111,10 @@ class Compactor(Middleware):
         if response.finish_reason == "length" or not response.text.strip():
             raise ValueError("The summary came back empty or cut off, so nothing was compacted.")
         return response.text
+
+
+def _is_open(item: Item) -> bool:
+    return isinstance(item, ToolUse) and item.call_status != "done"
 
 
 def _estimate(items: Sequence[Item]) -> int:

@@ -1,9 +1,12 @@
+"""An event log of every run."""
+
 import time
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
 from spanwise.agent import Context, Middleware, RunResult
+from spanwise.conversation_ids import shown_id
 from spanwise.errors import ModelFailure
 from spanwise.items import Item, to_json, to_row
 from spanwise.models import ModelResponse
@@ -14,7 +17,7 @@ VERSION = 1
 
 @dataclass(eq=False)
 class Transcript(Middleware):
-    """Appends one JSON line for each event of each run. docs/middleware.md has the format."""
+    """Middleware that appends one JSON line to `key` in `store` for each event of each run, with all its content."""
 
     store: Store
     key: str = "transcript.jsonl"
@@ -29,7 +32,7 @@ class Transcript(Middleware):
         await self.store.append(self.key, to_json(line | {"event": event, "turn": ctx.turn} | fields) + "\n")
 
     async def before_agent(self, ctx: Context) -> None:
-        await self._write(ctx, "run_start", trace_id=ctx.trace_id, conversation_id=ctx.conversation_id)
+        await self._write(ctx, "run_start", trace_id=ctx.trace_id, conversation_id=shown_id(ctx.conversation_id))
 
     async def after_model(self, ctx: Context, response: ModelResponse) -> None:
         await self._write(

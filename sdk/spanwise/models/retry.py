@@ -10,6 +10,9 @@ from spanwise.models.protocol import Model
 
 Action = Literal["retry-same", "switch-model", "no-retry"]
 
+# By id() of the model: those that have failed for good. Each is kept, so that its id() stays its own.
+RuledOut = dict[int, tuple[Model, ModelFailure]]
+
 MAX_WAIT = 60.0
 _SETTINGS = {
     "timeout": "on_timeout",
@@ -64,11 +67,9 @@ def is_permanent(failure: ModelFailure) -> bool:
 class AttemptPlan:
     """Walks one request through the models. `ruled_out` is shared by the whole run."""
 
-    def __init__(
-        self, strategy: RetryStrategy, models: Sequence[Model], ruled_out: dict[int, tuple[Model, ModelFailure]]
-    ) -> None:
+    def __init__(self, strategy: RetryStrategy, models: Sequence[Model], ruled_out: RuledOut) -> None:
         self._strategy = strategy
-        self._ruled_out = ruled_out
+        self._models, self._ruled_out = models, ruled_out
         self._remaining = [model for model in models if id(model) not in ruled_out] * strategy.model_cycles
         self.failures = [ruled_out[id(model)][1] for model in models if id(model) in ruled_out]
         self.model = self._remaining.pop(0) if self._remaining else None
@@ -91,6 +92,12 @@ class AttemptPlan:
             self.model = self._remaining.pop(0) if self._remaining else None
             self._retries = 0
         return self._wait(self._failed.get(id(self.model), []))
+
+    def last_failures(self) -> list[ModelFailure]:
+        """The latest failure of each model that has one, in fallback order."""
+        latest = {key: failure for key, (_, failure) in self._ruled_out.items()}
+        latest |= {key: failures[-1] for key, failures in self._failed.items()}
+        return [latest[id(model)] for model in self._models if id(model) in latest]
 
     def _choose(self, failure: ModelFailure) -> Action:
         handler = self._strategy.custom_handler

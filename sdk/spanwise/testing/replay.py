@@ -9,14 +9,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn, get_args
 
-from spanwise.agent.override import Setup, overriding
+from spanwise.agent.override import overriding
+from spanwise.core.refusals import REFUSALS
+from spanwise.core.run import Scope
+from spanwise.core.spec import Spec
 from spanwise.errors import FailureKind, ModelFailure, ScriptError, ToolError
 from spanwise.items import File, ToolDef, ToolUse, to_items, wire_name
 from spanwise.models import Model, ModelInfo, ModelOutputEvent, ModelRequest, ModelResponse, Prices
 from spanwise.testing.compare import RECORDED_FILE, Comparer
 from spanwise.testing.fixture import Fixture, RecordedCall, RecordedRun, RecordedTool, Row, read_fixture
 from spanwise.testing.scripted import stream_items
-from spanwise.tools import ModelOutput, RunContext, Tool
+from spanwise.tools import ModelOutput, RunContext
+from spanwise.tools.callee import Callee, index_tools
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def replay(
     session.verify()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Session:
     fixture: Fixture
     comparer: Comparer
@@ -51,14 +55,15 @@ class _Session:
     first_error: ScriptError | None = None
     lock: threading.RLock = field(default_factory=threading.RLock)
 
-    def apply(self, setup: Setup) -> None:
-        player = setup.state[id(self)] = _Player(self, setup)
-        setup.substitute_model = lambda model: _StandIn(player, model)
-        setup.waits = False
-        if not self.live_tools:
-            setup.substitute_tool = player.substitute_tool
-            # Opening a real toolset would need its server.
-            setup.toolsets = [_RecordedToolset(player, index, toolset) for index, toolset in enumerate(setup.toolsets)]
+    def apply(self, spec: Spec, agent: object, scope: Scope | None) -> Spec:
+        player = _Player(self, spec, scope)
+        marks = {**spec.marks, self: player}
+        spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), waits=False, marks=marks)
+        if self.live_tools:
+            return spec
+        # Opening a real toolset would need its server.
+        toolsets = [_RecordedToolset(player, index, toolset) for index, toolset in enumerate(spec.toolsets)]
+        return replace(spec, substitute_tool=player.substitute_tool, toolsets=toolsets)
 
     def fail(self, message: str) -> NoReturn:
         self.first_error = self.first_error or ScriptError(message)
@@ -82,8 +87,11 @@ class _Session:
 class _Player:
     """Plays one recorded run to one live run."""
 
-    def __init__(self, session: _Session, setup: Setup) -> None:
-        self._session, self.setup = session, setup
+    def __init__(self, session: _Session, spec: Spec, scope: Scope | None) -> None:
+        self._session, self.spec = session, spec
+        # The player of the run that this one nests in, and the call that it runs under.
+        self._outer: _Player | None = scope.run.spec.marks.get(session) if scope else None
+        self._outer_call = scope.call if scope else None
         self._run: RecordedRun | None = None
         self.position = 0
         self._turn = 1
@@ -99,21 +107,20 @@ class _Player:
         """The recorded runs that this one could be."""
         if self._run:
             return [self._run]
-        parent, call = self.setup.parent, self.setup.parent_call
-        outer: _Player | None = parent.state.get(id(self._session)) if parent else None
+        outer, call = self._outer, self._outer_call
         if outer is None:
             runs = self._session.fixture.runs
         else:
             tool = outer.recorded_tool(call) if call else None
             runs = tool.runs if tool else [nested for run in outer.candidates() for nested in run.runs]
-        return [run for run in runs if run.agent == self.setup.agent.name and id(run) not in self._session.players]
+        return [run for run in runs if run.agent == self.spec.name and id(run) not in self._session.players]
 
     def _bind(self, fits: Callable[[RecordedRun], bool]) -> RecordedRun:
         with self._session.lock:
             if self._run is None:
                 candidates = self.candidates()
                 if not candidates:
-                    self._session.fail(f"{self.setup.agent.name} ran, but the recording has no such run here.")
+                    self._session.fail(f"{self.spec.name} ran, but the recording has no such run here.")
                 self._run = next(filter(fits, candidates), candidates[0])
                 self._session.players[id(self._run)] = self
             return self._run
@@ -131,6 +138,9 @@ class _Player:
         run = self._bind(lambda run: bool(run.calls) and self._difference(run.calls[0], request) is None)
         where = f"{run.agent}, turn {self._turn}"
         if self.position >= len(run.calls):
+            if run.calls and (error := run.calls[-1].error) and error.kind in REFUSALS:
+                # Version 0.1 ended a run at a refusal, where a run now tries again with less.
+                return run.calls[-1]
             self._session.fail(f"{where}: the recording has no more model calls.")
         call = run.calls[self.position]
         if difference := self._difference(call, request):
@@ -163,12 +173,12 @@ class _Player:
                         return self._claimed.setdefault(call.tool_use_id, tool)
         return self._claimed.get(call.tool_use_id)
 
-    def substitute_tool(self, tool: Tool, call: ToolUse) -> Tool:
-        if tool.agent is not None or tool is self.setup.agent.output_tool:
+    def substitute_tool(self, tool: Callee, call: ToolUse) -> Callee:
+        if tool.agent is not None or tool is self.spec.output_tool:
             return tool
         recorded = self.recorded_tool(call)
         if recorded is None:
-            self._session.fail(f"{self.setup.agent.name}, turn {self._turn - 1}: {call.name} has no recorded result.")
+            self._session.fail(f"{self.spec.name}, turn {self._turn - 1}: {call.name} has no recorded result.")
         self.answered.add(id(recorded))
         return _RecordedTool(recorded)
 
@@ -195,13 +205,12 @@ class _StandIn:
         yield ModelResponse(items, call.response.finish_reason, usage, model=self.name)
 
 
-class _RecordedTool(Tool):
-    is_async = True
-    retries = 0
-    timeout = None
-
+class _RecordedTool(Callee):
     def __init__(self, recorded: RecordedTool) -> None:
         self._recorded = recorded
+
+    async def waits_for(self, parsed: Any, context: RunContext[Any]) -> None:
+        """The real tool has been asked."""
 
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> Any:
         rows = self._recorded.result
@@ -233,7 +242,8 @@ class _RecordedToolset:
         """There is no server."""
 
     async def list_tools(self) -> Sequence[ToolDef]:
-        own = self._player.setup.agent.index_with_output(self._player.setup.tools)
+        spec = self._player.spec
+        own = index_tools([*spec.tools, spec.output_tool] if spec.output_tool else spec.tools)
         recorded = [tool for run in self._player.candidates()[:1] for tool in run.definitions()]
         return [] if self._index else [tool for tool in recorded if tool.name not in own]
 

@@ -126,6 +126,8 @@ def stream_items(items: Iterable[OutputItem]) -> Iterable[ModelOutputEvent]:
         if isinstance(item, ToolUse):
             yield ToolUseStart(item.tool_use_id, item.name)
             continue
+        if not isinstance(item, OutputText | OutputReasoning):
+            continue
         delta = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
         for position, word in enumerate(re.findall(r"\S+\s*|\s+", item.content)):
             yield delta(word, starts_item=position == 0)

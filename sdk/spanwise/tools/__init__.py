@@ -1,10 +1,22 @@
 """Function tools, toolsets and MCP."""
 
 from spanwise.tools.context import RunContext
+from spanwise.tools.external import external_tool
 from spanwise.tools.mcp import McpTools
 from spanwise.tools.results import ModelOutput, ToolResult
 from spanwise.tools.store_tools import file_tools, task_tools
 from spanwise.tools.tool import Tool, tool
 from spanwise.tools.toolset import Tools
 
-__all__ = ["McpTools", "ModelOutput", "RunContext", "Tool", "ToolResult", "Tools", "file_tools", "task_tools", "tool"]
+__all__ = [
+    "McpTools",
+    "ModelOutput",
+    "RunContext",
+    "Tool",
+    "ToolResult",
+    "Tools",
+    "external_tool",
+    "file_tools",
+    "task_tools",
+    "tool",
+]

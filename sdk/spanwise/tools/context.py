@@ -1,4 +1,6 @@
-from dataclasses import dataclass
+"""What a tool may know about the run that calls it."""
+
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 Deps = TypeVar("Deps")
@@ -6,10 +8,22 @@ Deps = TypeVar("Deps")
 
 @dataclass
 class RunContext(Generic[Deps]):
-    """A tool's optional parameter, hidden from the model."""
+    """Give a tool a parameter such as `ctx: RunContext[Database]`. The model never sees it.
+
+    Attributes:
+        deps: What the run was given as `deps`.
+        tool_use_id: The id of this call.
+        conversation_id: The run's. A sub-agent has none.
+        cancelled: True once the call should stop. A thread cannot be interrupted, so a long sync tool should poll it.
+        idempotency_key: The same each time that this call runs, and unique across runs and conversations.
+        owner: The user whose conversation this is, "" for an anonymous caller of the service, or else None.
+        private_to: A name for that user, or for the anonymous caller's conversation, that is safe in a path or a log.
+    """
 
     deps: Deps
     tool_use_id: str
     conversation_id: str | None = None
-    # A thread cannot be interrupted, so a long sync tool should poll this.
     cancelled: bool = False
+    idempotency_key: str = field(default="", kw_only=True)
+    owner: str | None = field(default=None, kw_only=True)
+    private_to: str | None = field(default=None, kw_only=True)

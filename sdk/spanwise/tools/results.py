@@ -43,10 +43,6 @@ class ToolResult:
         return "\n".join(item.content for item in self.items if isinstance(item, ToolResultText))
 
 
-def error_result(tool_use_id: str, message: str) -> ToolResult:
-    return ToolResult([ToolResultText(tool_use_id, message, is_error=True)])
-
-
 def to_text(value: object) -> str:
     """A string as it is, and anything else as JSON. It never raises: a model that hears of a failure calls again."""
     if isinstance(value, str):

@@ -1,13 +1,14 @@
 """Tools made from functions."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, overload
 
-from spanwise.items import ToolDef, wire_name
+from spanwise.items import ToolDef, WaitsFor
 from spanwise.threads import resolved, run_in_thread
 from spanwise.tools.approval import ArgumentRule
+from spanwise.tools.callee import Callee
 from spanwise.tools.context import RunContext
 from spanwise.tools.options import check_flag_or_function, check_timeout, require
 from spanwise.tools.signature import Signature, docstring_of, name_of
@@ -15,7 +16,7 @@ from spanwise.tools.signature import Signature, docstring_of, name_of
 NeedsApproval = bool | Callable[..., Any]
 
 
-class Tool:
+class Tool(Callee):
     """A function that a model can call. `@tool` makes one; call this class to give `parameters` as a type.
 
         Tool(name="total", description="Add numbers.", parameters=list[float], execute=lambda numbers: sum(numbers))
@@ -30,12 +31,8 @@ class Tool:
         timeout: Seconds for one try.
         needs_approval: A flag, or a function that takes any of the arguments of `execute` by name, and optionally
             a `RunContext`. When it is true, the run pauses before the call.
+        idempotent: Whether a durable run may call it again after a crash, with the same `ctx.idempotency_key`.
     """
-
-    # Whether a toolset provides it.
-    external = False
-    # The sub-agent behind it, if as_tool made it.
-    agent: Any = None
 
     def __init__(
         self,
@@ -47,6 +44,7 @@ class Tool:
         retries: int = 0,
         timeout: float | None = None,
         needs_approval: NeedsApproval = False,
+        idempotent: bool = False,
     ) -> None:
         require(callable(execute), "Tool", "execute", "a function", execute)
         name = name_of(execute) if name is None else name
@@ -60,7 +58,8 @@ class Tool:
             raise ValueError(f"{owner}: retries must be at least 0.")
         if timeout is not None:
             check_timeout(owner, timeout)
-        self.execute, self.retries, self.timeout = execute, retries, timeout
+        require(isinstance(idempotent, bool), owner, "idempotent", "True or False", idempotent)
+        self.execute, self.retries, self.timeout, self.idempotent = execute, retries, timeout, idempotent
         self.is_async = inspect.iscoroutinefunction(execute) or inspect.iscoroutinefunction(type(execute).__call__)
 
         # Imported here, to keep pydantic out of the start-up of programs that have no tools.
@@ -79,13 +78,6 @@ class Tool:
     def _read_rule(self, function: Callable[..., Any]) -> ArgumentRule:
         names = [self._value_name] if self._value_name else [one.name for one in self._signature.visible]
         return ArgumentRule(function, names, self._signature.owner)
-
-    @property
-    def name(self) -> str:
-        return self.definition.name
-
-    def __repr__(self) -> str:
-        return f"<Tool {self.name}>"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """The plain function, for tests and other code."""
@@ -108,14 +100,14 @@ class Tool:
         value = call() if self.is_async else await run_in_thread(call)
         return await resolved(value)
 
-    async def asks_approval(self, parsed: Any, context: RunContext[Any]) -> bool:
+    async def waits_for(self, parsed: Any, context: RunContext[Any]) -> WaitsFor | None:
         """Whether this call must wait for a decision. The rule may change `parsed`, so do not run the tool on it."""
         if not callable(self.needs_approval):
-            return self.needs_approval
+            return "approval" if self.needs_approval else None
         # The attribute may have been set since the tool was made.
         if self._rule is None or self._rule.function is not self.needs_approval:
             self._rule = self._read_rule(self.needs_approval)
-        return await self._rule.applies(self._by_name(parsed), context)
+        return "approval" if await self._rule.applies(self._by_name(parsed), context) else None
 
 
 @overload
@@ -128,28 +120,16 @@ def tool(
     retries: int = 0,
     timeout: float | None = None,
     needs_approval: NeedsApproval = False,
+    idempotent: bool = False,
 ) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool from a function, as `@tool` or `@tool(retries=1, timeout=10)`.
 
     The function's types and docstring become what the model sees. The options `name`, `description`, `retries`,
-    `timeout` and `needs_approval` are those of `Tool`. The result can still be called as the function.
+    `timeout`, `needs_approval` and `idempotent` are those of `Tool`. The result can still be called as the function.
     """
     if function is None:
         return lambda function: Tool(execute=function, **options)
     if not callable(function):
         raise TypeError('tool takes a function. Give options by name, as in @tool(name="search").')
     return Tool(execute=function, **options)
-
-
-def index_tools(tools: Sequence[Tool]) -> dict[str, Tool]:
-    """Each tool under its own name and under the name that providers see."""
-    index: dict[str, Tool] = {}
-    for tool in tools:
-        if other := index.get(wire_name(tool.name)):
-            raise ValueError(
-                f"The tools {other.name!r} and {tool.name!r} have the same name for a model. "
-                "Rename one, or give its toolset a prefix."
-            )
-        index[tool.name] = index[wire_name(tool.name)] = tool
-    return index

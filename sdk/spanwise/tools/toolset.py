@@ -7,12 +7,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from spanwise.items import ToolDef, parse_object
+from spanwise.items import ToolDef, WaitsFor
 from spanwise.threads import resolved
 from spanwise.tools.approval import check_toolset
+from spanwise.tools.callee import Callee
 from spanwise.tools.context import RunContext
-from spanwise.tools.quoted_json import unquote_json
-from spanwise.tools.tool import Tool
 
 
 @runtime_checkable
@@ -35,13 +34,10 @@ class Tools(Protocol):
         """Return whatever a function tool may. The toolset validates its own arguments."""
 
 
-class ToolsetTool(Tool):
+class ToolsetTool(Callee):
     """One of the tools that a toolset listed."""
 
-    external = True
-    is_async = True
-    retries = 0
-    timeout = None
+    kind = "extension"
 
     def __init__(self, toolset: Tools, definition: ToolDef) -> None:
         if not isinstance(definition, ToolDef):
@@ -50,23 +46,12 @@ class ToolsetTool(Tool):
         self.definition = definition
         self.needs_approval = getattr(toolset, "needs_approval", False)
 
-    def parse(self, arguments: str) -> dict[str, Any]:
-        if arguments.strip() in ("", "null"):
-            return {}
-        parsed = parse_object(unquote_json(arguments, self.definition.parameters))
-        if parsed is None:
-            raise ValueError("Invalid JSON: the arguments must be one JSON object.")
-        return parsed
-
-    def to_json_value(self, parsed: Any) -> Any:
-        return parsed
-
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> Any:
         return await self._toolset.call_tool(self.name, parsed)
 
-    async def asks_approval(self, parsed: Any, context: RunContext[Any]) -> bool:
+    async def waits_for(self, parsed: Any, context: RunContext[Any]) -> WaitsFor | None:
         answer = self.needs_approval(self.name, parsed) if callable(self.needs_approval) else self.needs_approval
-        return bool(await resolved(answer))
+        return "approval" if await resolved(answer) else None
 
 
 @dataclass

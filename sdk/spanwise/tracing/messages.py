@@ -30,7 +30,7 @@ class MessageLog:
         self._attributes = attributes
         self._agent_span = agent_span
         self.capture = capture
-        self._by_identity: dict[int, _Recorded] = {}
+        self._by_item_id: dict[str, _Recorded] = {}
         # A hook may build an equal item afresh for every request.
         self._by_value: dict[Item, _Recorded] = {}
         self._count = 0
@@ -45,12 +45,10 @@ class MessageLog:
             f"message {item_type}", self._attributes | attributes, parent=parent.as_parent(), start_time=start_time
         )
 
-    def finish(self, span: Span | None, item: Item, *, end_time: int | None = None, discarded: bool = False) -> Item:
-        """End the item's span. Returns the item, with the span's id unless it had one."""
+    def finish(self, span: Span | None, item: Item, *, end_time: int | None = None, discarded: bool = False) -> None:
+        """End the item's span."""
         if span is None or not span.recording:
-            return item
-        if item.span_id is None:
-            item = item.replace(span_id=span.span_id)
+            return
         span.otel.set_attribute("spanwise.message.size", content.item_size(item))
         if discarded:
             span.otel.set_attribute("spanwise.message.discarded", True)
@@ -59,17 +57,30 @@ class MessageLog:
             span.set_content("spanwise.message.content", message, FULL_BYTES)
             if not discarded:
                 span.otel.set_attribute("spanwise.message.index", self._count)
-                self._by_identity[id(item)] = self._by_value[item] = _Recorded(item, self._count, message)
+                self._by_item_id[item.item_id] = self._by_value[item] = _Recorded(item, self._count, message)
                 self._count += 1
         span.end(end_time)
-        return item
 
-    def record(self, item: Item, origin: Origin, parent: Span | None = None) -> Item:
-        return self.finish(self.start(item.type, origin, parent or self._agent_span), item)
+    def record(self, items: Sequence[Item], origin: Origin, parent: Span | None = None) -> list[Item]:
+        """Give each item a span. Returns copies that carry their span's id, for the run to keep if it likes."""
+        recorded = []
+        for item in items:
+            span = self.start(item.type, origin, parent or self._agent_span)
+            span_id = span.span_id if span else None
+            recorded.append(item.replace(span_id=span_id) if span_id and item.span_id is None else item)
+            self.finish(span, recorded[-1])
+        return recorded
 
     def _find(self, item: Item) -> _Recorded | None:
-        found = self._by_identity.get(id(item)) or self._by_value.get(item)
-        return found or self._by_identity.get(id(self.record(item, "added")))
+        """The record of this very content. An item that a hook has changed is recorded again."""
+        entry = self._by_item_id.get(item.item_id)
+        if entry and (entry.item is item or entry.item == item):
+            # The run may hold a newer copy, with another status. Keeping that one makes the next look-up quick.
+            entry.item = item
+            return entry
+        if item not in self._by_value:
+            self.record([item], "added")
+        return self._by_value.get(item)
 
     def parts(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         """The redacted GenAI parts of these items."""

@@ -1,5 +1,6 @@
 """The agent, model and tool spans, and their metrics. docs/trace-format.md lists every attribute."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -7,8 +8,9 @@ from typing import Any, ClassVar
 from opentelemetry import trace
 from opentelemetry.metrics import Histogram
 
+from spanwise.conversation_ids import digest, shown_id
 from spanwise.errors import ModelFailure
-from spanwise.items import Item, ResultItem, ToolDef, ToolUse, parse_object
+from spanwise.items import Item, ResultItem, ToolDef, ToolUse, encodable, parse_object
 from spanwise.tracing import content, metrics
 from spanwise.tracing.content import PREVIEW_BYTES
 from spanwise.tracing.messages import MessageLog
@@ -16,9 +18,17 @@ from spanwise.tracing.provider import logger
 from spanwise.tracing.span import Span, user_attributes
 from spanwise.usage import Usage
 
+_IDS = r"[0-9a-fA-F]{32} [0-9a-fA-F]{16}"
+
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if value is not None}
+
+
+def hiding_attributes(conversation_id: str) -> dict[str, str]:
+    """A run's `attributes` that keep its id off spans, if that is a secret but does not look it, as in version 0.1."""
+    is_hidden = shown_id(conversation_id) != conversation_id
+    return {} if is_hidden else {"gen_ai.conversation.id": digest(conversation_id)}
 
 
 class _MeasuredSpan(Span):
@@ -58,10 +68,8 @@ class AgentSpan(_MeasuredSpan):
     ) -> None:
         capture = content.capturing()
         given = user_attributes(attributes)
-        self.shared = given | {
-            "gen_ai.agent.name": name,
-            "gen_ai.conversation.id": conversation_id,
-        }
+        self.shared = {"gen_ai.conversation.id": shown_id(conversation_id), **given, "gen_ai.agent.name": name}
+        self._set_aside = 0
         own = {
             "spanwise.type": "agent",
             "gen_ai.operation.name": "invoke_agent",
@@ -73,19 +81,27 @@ class AgentSpan(_MeasuredSpan):
         super().__init__(f"invoke_agent {name}", {"gen_ai.agent.name": name}, self.shared | own)
         self.messages = MessageLog(self, capture and self.recording, given)
 
-    def record_input(self, history: list[Item], first_new: int) -> None:
-        """Record the incoming history in place, so that the new items carry their span's id."""
+    def record_input(self, earlier: Sequence[Item], new: Sequence[Item]) -> list[Item]:
+        """`earlier` is the history that the model can see. Returns the new items, with their spans' ids."""
         if self.messages.capture:
-            for position, item in enumerate(history[:first_new]):
-                if item.parent_call_id is None:
-                    history[position] = self.messages.record(item, "history")
-        history[first_new:] = [self.messages.record(item, "input") for item in history[first_new:]]
+            self.messages.record([item for item in earlier if not item.set_aside], "history")
+        recorded = self.messages.record(new, "input")
         if self.messages.capture:
-            self.messages.describe_input(self, history[first_new:])
+            self.messages.describe_input(self, recorded)
+        return recorded
 
-    def link_to_pause(self, call: ToolUse) -> None:
-        if call.paused_trace_id and call.span_id:
-            self.otel.add_link(trace.SpanContext(int(call.paused_trace_id, 16), int(call.span_id, 16), is_remote=True))
+    def link_to(self, trace_id: str | None, span_id: str | None) -> None:
+        """Link to the span that this run goes on from. The ids are stored ones, and may be anything."""
+        if self.recording and trace_id and span_id and re.fullmatch(_IDS, f"{trace_id} {span_id}"):
+            self.otel.add_link(trace.SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True))
+
+    def gave_stored_result(self, trace_id: str | None, span_id: str | None) -> None:
+        self.otel.set_attribute("spanwise.stored_result", True)
+        self.link_to(trace_id, span_id)
+
+    def set_aside(self, count: int) -> None:
+        self._set_aside += count
+        self.set_known({"spanwise.set_aside": self._set_aside or None})
 
     def set_turns(self, turns: int) -> None:
         self.otel.set_attribute("spanwise.turns", turns)
@@ -122,15 +138,12 @@ class ModelSpan(_MeasuredSpan):
         turn: int,
         attempt: int,
         reason: str,
-        temperature: float | None,
-        max_tokens: int | None,
-        reasoning_effort: str | None,
         structured: bool,
     ) -> None:
         self._messages = agent.messages
         self._first_chunk: float | None = None
         self._usage: Usage | None = None
-        self.set_settings(temperature, max_tokens, reasoning_effort)
+        self._settings: dict[str, Any] = {}
         labels = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": provider,
@@ -208,13 +221,13 @@ class ModelSpan(_MeasuredSpan):
 class ToolSpan(_MeasuredSpan):
     duration = metrics.tool_duration
 
-    def __init__(self, agent: AgentSpan, call: ToolUse, tool: ToolDef | None, *, external: bool) -> None:
+    def __init__(self, agent: AgentSpan, call: ToolUse, tool: ToolDef | None, kind: str) -> None:
         self._messages = agent.messages
         name = call.name[:128]
         labels = {
             # A model can invent any number of names.
             "gen_ai.tool.name": name if tool else "unknown",
-            "gen_ai.tool.type": "extension" if external else "function",
+            "gen_ai.tool.type": kind,
             "gen_ai.agent.name": agent.shared["gen_ai.agent.name"],
         }
         own = {
@@ -232,12 +245,20 @@ class ToolSpan(_MeasuredSpan):
     def retrying(self, attempt: int, error_type: str) -> None:
         self.otel.add_event("spanwise.tool.retry", {"spanwise.attempt.number": attempt, "error.type": error_type})
 
+    def decided(self, decision: str, by: str | None, edited_arguments: str | None) -> None:
+        edited = edited_arguments is not None or None
+        self.set_known({"spanwise.approval.decision": decision, "spanwise.approval.by": by and encodable(by)})
+        self.set_known({"spanwise.approval.edited": edited})
+        if edited_arguments and self._messages.capture and self.recording:
+            text = content.guarded(lambda redact: content.redact_text(edited_arguments, redact))
+            self.set_content("spanwise.approval.arguments", text and parse_object(text), PREVIEW_BYTES)
+
     def paused(self) -> None:
         self.otel.set_attribute("spanwise.tool.paused", True)
 
     def finish(self, items: Sequence[ResultItem], *, ends_run: bool) -> list[Item]:
         """Record the result's messages, and return them with their span ids."""
-        recorded = [self._messages.record(item, "tool", self) for item in items]
+        recorded = self._messages.record(items, "tool", self)
         if ends_run:
             self.otel.set_attribute("spanwise.tool.ends_run", True)
         if self._messages.capture and self.recording and self.error_type is None:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from spanwise.errors import OutputError
-from spanwise.items import to_json
+from spanwise.items import ToolUse, encodable, to_json
 from spanwise.tools import ModelOutput, Tool
+from spanwise.tools.results import to_text
 
 OUTPUT_TOOL = "final_output"
 
@@ -34,6 +35,9 @@ class OutputTool(Tool):
             except ValueError:
                 raise error from None
 
+    def parse_bare(self, text: str) -> Any:
+        return self._schema.parse_bare(text)
+
     def repair_prompt(self, problem: str) -> str:
         # Some servers ignore the schema in a request, so their model has not seen it yet.
         schema = to_json(self.definition.parameters)
@@ -55,6 +59,19 @@ def _without_wrapping(text: str) -> str:
         if isinstance(value, dict | list) and not re.search(r"[{\[]", text[end:]):
             return text[:end]
     return text
+
+
+def output_json(call: ToolUse, value: object) -> str:
+    """The JSON from which another process can read a call's output again."""
+    if call.is_answer:
+        return call.content.strip() or "{}"
+    text = to_text(value)
+    if not isinstance(value, str):
+        # The text of a value that cannot be encoded is a sentence, and not JSON.
+        with suppress(ValueError, RecursionError):
+            json.loads(text)
+            return text
+    return to_json(encodable(text))
 
 
 def gave_up(problem: str, answers: int) -> OutputError:

@@ -1,3 +1,5 @@
+"""The queue between a run and the consumer of its stream."""
+
 import asyncio
 from collections import deque
 from contextlib import suppress

@@ -1,3 +1,5 @@
+"""An agent's settings."""
+
 from dataclasses import dataclass
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

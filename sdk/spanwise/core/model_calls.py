@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from spanwise.agent.attempt import Attempt
-from spanwise.agent.hooks import call_hooks
-from spanwise.agent.override import Setup
-from spanwise.agent.run import Run
-from spanwise.errors import ModelError, ModelFailure
+from spanwise.core.attempts import attempt
+from spanwise.core.run import Run
+from spanwise.core.spec import Spec
+from spanwise.errors import ContextOverflowError, ModelError, ModelFailure
 from spanwise.events import ModelSwitched
 from spanwise.items import Item
 from spanwise.models import Model, ModelRequest, ModelResponse
@@ -22,15 +21,15 @@ def label(model: Model) -> str:
     return f"{model.provider}:{model.name}"
 
 
-async def prepare_models(run: Run, setup: Setup, models: Sequence[Model]) -> None:
+async def prepare_models(run: Run, spec: Spec, models: Sequence[Model]) -> None:
     """Fail now on a missing key, or on a missing price under a cost budget, rather than in the middle of an outage."""
     for model in models:
         try:
-            await prepare(setup.substitute_model(model))
+            await prepare(spec.substitute_model(model))
         except ModelFailure as failure:
             failure.model = label(model)
             raise ModelError([failure]) from None
-        for meter in run.meters:
+        for meter in run.nest.meters:
             if meter.budget and meter.budget.cost is not None and (await run.model_info(model)).prices is None:
                 meter.stop(f"{label(model)} has no known price, which a cost budget needs. Give it prices=Prices(...).")
 
@@ -43,22 +42,22 @@ async def call_model(
     *,
     for_middleware: bool = False,
 ) -> ModelResponse:
-    request = await build_request()
-    plan = AttemptPlan(run.setup.retry_strategy, models, run.ruled_out)
+    spec, request = run.spec, await build_request()
+    plan = AttemptPlan(spec.retry_strategy, models, run.nest.ruled_out)
     number = hook_retries = 0
     while (model := plan.model) is not None:
-        for meter in run.meters:
+        for meter in run.nest.meters:
             meter.start_call()
         number += 1
         try:
-            attempt = Attempt(run, run.setup.substitute_model(model), request, streams=not for_middleware)
-            return await attempt.make(number, reason)
+            actual = spec.substitute_model(model)
+            return await attempt(run, actual, request, number=number, reason=reason, streams=not for_middleware)
         except ModelFailure as error:
             failure = error
         failure.model = label(model)
         plan.failures.append(failure)
         reason = "retry"
-        if not for_middleware and hook_retries < _MAX_HOOK_RETRIES and await call_hooks(run, "on_model_error", failure):
+        if not for_middleware and hook_retries < _MAX_HOOK_RETRIES and await run.hooks.call("on_model_error", failure):
             hook_retries += 1
             request = await build_request()
             continue
@@ -66,11 +65,13 @@ async def call_model(
         if plan.model is not None and plan.model is not model:
             reason = "fallback"
             if not for_middleware:
-                run.emit(ModelSwitched(label(model), label(plan.model), failure.kind))
-        if wait and run.setup.waits:
+                run.events.emit(ModelSwitched(label(model), label(plan.model), failure.kind))
+        if wait and spec.waits:
             with run.span.backoff(wait):
                 await asyncio.sleep(wait)
-    raise ModelError(plan.failures) from plan.failures[-1].__cause__
+    by_model = plan.last_failures()
+    error_class = ContextOverflowError if by_model[0].kind == "context_overflow" else ModelError
+    raise error_class(plan.failures, by_model) from plan.failures[-1].__cause__
 
 
 async def call_for_middleware(
@@ -79,9 +80,10 @@ async def call_for_middleware(
     async def build_request() -> ModelRequest:
         return ModelRequest(instructions, messages)
 
-    models = run.setup.models if model is None else [model]
-    await prepare_models(run, run.setup, models)
+    models = run.spec.models if model is None else [model]
+    await prepare_models(run, run.spec, models)
     response = await call_model(run, models, build_request, reason, for_middleware=True)
-    for meter in run.meters:
-        meter.require_countable(response.usage)
+    for meter in run.nest.meters:
+        meter.note_response(response.usage)
+        meter.require_countable()
     return response

@@ -1,0 +1,41 @@
+"""An agent as another's tool."""
+
+from collections.abc import Callable
+from typing import Any
+
+from spanwise.core.lifecycle import execute
+from spanwise.core.run import Run, Scope, current_scope
+from spanwise.core.spec import Options, Spec
+from spanwise.errors import ToolError
+from spanwise.items import InputText
+from spanwise.tools import RunContext, Tool
+from spanwise.tools.callee import Paused
+from spanwise.tools.tool import NeedsApproval
+
+
+def sub_agent_tool(
+    agent: object, make_spec: Callable[[Scope], Spec], name: str, description: str, needs_approval: NeedsApproval
+) -> Tool:
+    async def delegate(input: str, ctx: RunContext[Any]) -> Any:
+        """
+        Args:
+            input: The task, with everything needed to do it. The agent sees nothing else.
+        """
+        scope = current_scope.get()
+        if scope is None or scope.call is None:
+            raise TypeError(f"Only an agent can call the tool {name}. Call the sub-agent's run method instead.")
+        goes_on = ctx.tool_use_id in scope.run.record.histories
+        if not goes_on and not input.strip():
+            raise ToolError("The input is empty. Say what the agent should do.")
+        options = Options(deps=ctx.deps, approvals=scope.run.options.approvals if goes_on else {})
+        result = await execute(Run(make_spec(scope), options, [InputText(input)], key=ctx.tool_use_id))
+        if result.finish_reason == "approval":
+            return Paused()
+        if result.finish_reason == "length":
+            return f"{result.output_text}\n(This answer was cut off at the token limit.)"
+        return result.output
+
+    # Idempotent, because invoking it again goes on from its recorded rows.
+    tool = Tool(execute=delegate, name=name, description=description, needs_approval=needs_approval, idempotent=True)
+    tool.agent = agent
+    return tool

@@ -1,0 +1,58 @@
+"""Checks what a caller passes to a run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from spanwise.core.budget import Budget
+from spanwise.core.config import require_count
+from spanwise.core.decisions import Approvals, to_decision
+from spanwise.core.spec import Options
+from spanwise.items import InputText, Item, to_items
+
+Input = str | Sequence[Item | Mapping[str, Any]]
+
+
+class RunOptions(TypedDict, total=False):
+    deps: Any
+    max_turns: int | None
+    conversation_id: str | None
+    run_id: str | None
+    budget: Budget | None
+    approvals: Approvals | None
+    attributes: Mapping[str, Any] | None
+
+
+_TYPES: dict[str, tuple[type, str]] = {
+    "conversation_id": (str, "a string"),
+    "run_id": (str, "a string"),
+    "budget": (Budget, "a Budget"),
+    "approvals": (Mapping, "a dict from call ids to decisions"),
+    "attributes": (Mapping, "a dict"),
+}
+_NO_OPTIONS = Options()
+
+
+def read_input(input: Input) -> list[Item]:
+    if not isinstance(input, Sequence) or isinstance(input, bytes):
+        raise TypeError(f"The input must be a string or a list of items, not {type(input).__name__}.")
+    return [InputText(input)] if isinstance(input, str) else to_items(input)
+
+
+def read_options(options: RunOptions) -> Options:
+    if not options:
+        return _NO_OPTIONS
+    if unknown := options.keys() - RunOptions.__annotations__.keys():
+        raise TypeError(f"Unknown option {min(unknown)}. A run takes: {', '.join(RunOptions.__annotations__)}.")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name, (kind, words) in _TYPES.items():
+        if name in given and not isinstance(given[name], kind):
+            raise TypeError(f"{name} must be {words}.")
+    for name in ("conversation_id", "run_id"):
+        if given.get(name) == "":
+            raise ValueError(f"{name} must not be empty.")
+    if "max_turns" in given:
+        require_count("max_turns", given["max_turns"])
+    given["approvals"] = dict(given.get("approvals", {}))
+    for decision in given["approvals"].values():
+        to_decision(decision)
+    return Options(**given)

@@ -1,0 +1,19 @@
+"""Conversation ids that are secrets: whoever has one may continue the conversation, so no span or log may hold it."""
+
+import hashlib
+import secrets
+
+_SECRET = "secret."
+
+
+def new_secret_id() -> str:
+    return f"{_SECRET}{secrets.token_hex(16)}"
+
+
+def digest(conversation_id: str) -> str:
+    return f"sha256.{hashlib.sha256(conversation_id.encode(errors='surrogatepass')).hexdigest()}"
+
+
+def shown_id(conversation_id: str | None) -> str | None:
+    """The id as spans and logs give it. A secret one's digest is also the name of its log in the store."""
+    return digest(conversation_id) if conversation_id and conversation_id.startswith(_SECRET) else conversation_id

@@ -1,0 +1,84 @@
+"""Decides whether a settled turn is the run's answer, and sends an invalid structured one back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from spanwise.core.output import gave_up
+from spanwise.core.run import Run
+from spanwise.core.state import Ending
+from spanwise.items import InputText, OutputText, ToolUse
+from spanwise.tools import ToolResult
+from spanwise.tools.results import to_text
+
+
+class Answer(NamedTuple):
+    ending: Ending
+    output: Any = None
+
+
+def stored_answer(run: Run, ending: Ending) -> Answer:
+    output_tool = run.spec.output_tool
+    if ending.output_json is None:
+        return Answer(ending, None if ending.reason == "approval" else ending.text)
+    if output_tool is None:
+        return Answer(ending, json.loads(ending.output_json))
+    read = output_tool.parse_answer if ending.reason == "stop" else output_tool.parse_bare
+    return Answer(ending, read(ending.output_json))
+
+
+def response_text(run: Run) -> str:
+    count = run.progress.response_items
+    items = run.history.last_response()[-count:] if count else ()
+    return "".join(item.content for item in items if isinstance(item, OutputText))
+
+
+def from_text(run: Run, text: str) -> Answer | None:
+    """For a response that made no calls."""
+    progress, output_tool = run.progress, run.spec.output_tool
+    cut_off = progress.response_finish == "length"
+    if output_tool is None:
+        return Answer(Ending("length" if cut_off else "stop", text), text)
+    try:
+        if cut_off:
+            raise ValueError("It was cut off at the token limit.")
+        value = output_tool.parse_answer(text)
+    except ValueError as problem:
+        _count_invalid_answer(run, str(problem))
+        # A model that answers in text is done with its tools. Without them a server can enforce the schema.
+        progress.tools_withdrawn = True
+        prompt = InputText(output_tool.repair_prompt(str(problem)))
+        run.history.add(run.span.messages.record([prompt], "added"), "loop")
+        return None
+    return Answer(Ending("stop", to_text(value), text), value)
+
+
+def from_calls(run: Run, results: Mapping[str, ToolResult]) -> Answer | None:
+    """For a response whose calls are all closed. `results` has those that this process closed."""
+    made = [item for item in run.history.last_response() if isinstance(item, ToolUse)]
+    output_tool = run.spec.output_tool
+    for call in made:
+        if call.run_output is None:
+            continue
+        reason: Any = "stop" if call.is_answer else "tool_output"
+        result = results.get(call.tool_use_id)
+        if result is None or result.output is None:
+            value = stored_answer(run, Ending(reason, output_json=call.run_output)).output
+        elif output_tool and not call.is_answer:
+            value = output_tool.check(result.output.value, call.name)
+        else:
+            value = result.output.value
+        return Answer(Ending(reason, to_text(value), call.run_output), value)
+    run.progress.reason = "after_tools"
+    if invalid := next((call for call in made if call.is_answer), None):
+        result = results.get(invalid.tool_use_id)
+        _count_invalid_answer(run, result.text if result else "It did not fit the output type.")
+    return None
+
+
+def _count_invalid_answer(run: Run, problem: str) -> None:
+    progress = run.progress
+    if progress.invalid_answers >= run.spec.retry_strategy.output_repairs:
+        raise gave_up(problem, progress.invalid_answers + 1) from None
+    progress.invalid_answers += 1
+    progress.reason = "output_repair"

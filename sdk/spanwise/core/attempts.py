@@ -1,0 +1,110 @@
+"""One attempt: one request to one model, and one span."""
+
+from contextlib import suppress
+
+from spanwise.core.clock import AttemptClock
+from spanwise.core.draft import Draft
+from spanwise.core.run import Run
+from spanwise.errors import FailureKind, ModelFailure, ScriptError
+from spanwise.events import AttemptDiscarded, DeltaToolArguments, ToolUseStart, UsageEvent
+from spanwise.models import Model, ModelRequest, ModelResponse
+from spanwise.models.failures import cut_stream
+from spanwise.models.protocol import SentSettings
+from spanwise.tracing.run_spans import ModelSpan
+from spanwise.usage import UNREPORTED, Usage
+
+
+async def attempt(
+    run: Run, model: Model, request: ModelRequest, *, number: int, reason: str, streams: bool
+) -> ModelResponse:
+    """Raises ModelFailure, whatever went wrong with the model."""
+    strategy, emits = run.spec.retry_strategy, streams and bool(run.events.channels)
+    span = ModelSpan(
+        run.span,
+        provider=model.provider,
+        model=model.name,
+        server=getattr(model, "server", None),
+        turn=max(run.progress.turn, 1),
+        attempt=number,
+        reason=reason,
+        structured=request.output is not None,
+    )
+    with span:
+        span.set_settings(request.temperature, request.max_tokens, request.reasoning_effort)
+        span.describe_request(request.instructions, request.messages, request.all_tools)
+        draft = Draft(run, span, emits=emits)
+        clock = AttemptClock(run.spec.config.api_timeout, strategy.first_token_timeout, strategy.idle_timeout)
+        try:
+            async with clock:
+                response = await _receive(run, model, request, span, draft, clock)
+            if response.finish_reason == "content_filter":
+                raise ModelFailure("content_filter", "The provider's filter stopped the answer.", usage=response.usage)
+        except BaseException as error:
+            _discard(run, draft, error, emits)
+            raise
+        response.items = draft.finish(response.items, clock.now())
+        _count(run, response.usage)
+        span.finish(response.items, response.finish_reason, response.usage, response.id, response.model)
+        return response
+
+
+async def _receive(
+    run: Run, model: Model, request: ModelRequest, span: ModelSpan, draft: Draft, clock: AttemptClock
+) -> ModelResponse:
+    channels, stream = run.events.channels, None
+    try:
+        stream = model.stream(request)
+        async for event in stream:
+            if clock.last_activity is None:
+                if isinstance(event, SentSettings):
+                    span.set_settings(event.temperature, event.max_tokens, event.reasoning_effort)
+                    continue
+                span.first_chunk()
+            clock.last_activity = now = clock.now()
+            if isinstance(event, ModelResponse):
+                return event
+            if isinstance(event, ToolUseStart):
+                draft.start_call(event, now)
+            elif isinstance(event, DeltaToolArguments):
+                draft.add_arguments(event, now)
+            elif not isinstance(event, SentSettings):
+                draft.add_text(event, now)
+            for channel in channels:
+                if channel.full:
+                    clock.stop()
+                    await channel.wait_for_room()
+                    clock.resume()
+    except (ModelFailure, ScriptError):
+        raise
+    except Exception as error:
+        raise ModelFailure(_kind_of(error), f"{type(error).__name__}: {error}") from error
+    finally:
+        with suppress(AttributeError):
+            await stream.aclose()  # type: ignore[union-attr,attr-defined]
+    raise cut_stream(clock.last_activity is not None)
+
+
+def _kind_of(error: Exception) -> FailureKind:
+    """For a user's own model, which may raise anything."""
+    if isinstance(error, TimeoutError):
+        return "timeout"
+    return "network" if isinstance(error, ConnectionError) else "unknown"
+
+
+def _discard(run: Run, draft: Draft, error: BaseException, emits: bool) -> None:
+    draft.discard()
+    began = bool(draft.texts or draft.calls)
+    if emits and began and isinstance(error, ModelFailure):
+        run.events.emit(AttemptDiscarded(error.kind, len(draft.texts)))
+    if isinstance(error, ModelFailure) and error.usage:
+        _count(run, error.usage)
+    elif began:
+        # A provider bills for a broken answer too, without saying how much.
+        _count(run, UNREPORTED)
+
+
+def _count(run: Run, usage: Usage) -> None:
+    for meter in run.nest.meters:
+        meter.add(usage)
+    if run.events.channels and usage is not UNREPORTED:
+        run.events.emit(UsageEvent(usage))

@@ -1,0 +1,69 @@
+"""An attempt's time limits."""
+
+import asyncio
+import time
+from types import TracebackType
+from typing import Self
+
+from spanwise.errors import ModelFailure
+
+
+class AttemptClock:
+    """Raises a "timeout" failure out of its `async with` block when a limit, in seconds, is passed.
+
+    One timer looks at the last activity, since setting it again for each chunk would cost more.
+    """
+
+    _timer: asyncio.TimerHandle
+
+    def __init__(self, whole: float, first_token: float | None, idle: float | None) -> None:
+        self._whole, self._first_token, self._idle = whole, first_token, idle
+        self._epoch = time.time_ns() - time.monotonic_ns()
+        self.last_activity: int | None = None
+        self._stopped_at: int | None = None
+        self._passed_limit = ""
+
+    def now(self) -> int:
+        """Unix nanoseconds, for spans, that a step of the system clock cannot turn into a timeout."""
+        return self._epoch + time.monotonic_ns()
+
+    def stop(self) -> None:
+        """The clock stands still while a stream's consumer is behind."""
+        self._stopped_at = self.now()
+
+    def resume(self) -> None:
+        self.last_activity = self.now()
+        self._started += self.last_activity - (self._stopped_at or self.last_activity)
+        self._stopped_at = None
+
+    async def __aenter__(self) -> Self:
+        self._started = self.now()
+        self._deadline = await asyncio.timeout(None).__aenter__()
+        self._check()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
+    ) -> None:
+        self._timer.cancel()
+        try:
+            await self._deadline.__aexit__(kind, error, stack)
+        except TimeoutError:
+            raise ModelFailure("timeout", self._passed_limit) from None
+
+    def _check(self) -> None:
+        now = self._stopped_at or self.now()
+        elapsed = (now - self._started) / 1e9
+        limits = [(self._whole - elapsed, "The attempt took more than api_timeout ({:g} s).", self._whole)]
+        if self._first_token and self.last_activity is None:
+            limits.append((self._first_token - elapsed, "No first token within {:g} s.", self._first_token))
+        if self._idle:
+            quiet = (now - (self.last_activity or now)) / 1e9
+            limits.append((self._idle - quiet, "The stream stalled for {:g} s.", self._idle))
+        remaining, message, limit = min(limits)
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(max(remaining, 0.01), self._check)
+        if remaining <= 0:
+            self._timer.cancel()
+            self._passed_limit = message.format(limit)
+            self._deadline.reschedule(loop.time())

@@ -1,0 +1,129 @@
+"""A response while it arrives: its items get their ids, their message spans and their events."""
+
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from spanwise.core.repair import claim_id
+from spanwise.core.run import Run
+from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, ToolUseStart
+from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse, new_item_id
+from spanwise.tracing.span import Span
+
+
+@dataclass(slots=True)
+class _Part:
+    """An item that has begun to arrive."""
+
+    type: str
+    item_id: str
+    span: Span | None
+    span_id: str | None
+    last_delta_at: int
+    pieces: list[str] = field(default_factory=list)
+    tool_use_id: str = ""
+    name: str = ""
+
+    def so_far(self) -> OutputItem:
+        if self.type == "tool_use":
+            return ToolUse(self.tool_use_id, self.name, "".join(self.pieces))
+        return (OutputText if self.type == "output_text" else OutputReasoning)("".join(self.pieces))
+
+
+class Draft:
+    def __init__(self, run: Run, model_span: Span, *, emits: bool) -> None:
+        self._run, self._model_span, self._emits = run, model_span, emits
+        # The parts that no finished item has been matched with yet.
+        self.texts: deque[_Part] = deque()
+        self.calls: deque[_Part] = deque()
+        self._by_given_id: dict[str, _Part] = {}
+
+    def _begin(self, item_type: str, now: int) -> _Part:
+        span = self._run.span.messages.start(item_type, "model", self._model_span, now)
+        return _Part(item_type, new_item_id(), span, span.span_id if span else None, now)
+
+    def add_text(self, event: Delta, now: int) -> None:
+        if not event.delta:
+            # The model is still working on its latest call.
+            if self.calls:
+                self.calls[-1].last_delta_at = now
+            return
+        item_type = "output_text" if isinstance(event, DeltaOutputText) else "output_reasoning"
+        starts = event.starts_item or not self.texts or self.texts[-1].type != item_type
+        if starts:
+            self.texts.append(self._begin(item_type, now))
+        part = self.texts[-1]
+        part.pieces.append(event.delta)
+        part.last_delta_at = now
+        if self._emits:
+            self._run.events.emit(type(event)(event.delta, starts, item_id=part.item_id, span_id=part.span_id))
+
+    def start_call(self, event: ToolUseStart, now: int) -> None:
+        part = self._by_given_id[event.tool_use_id] = self._begin("tool_use", now)
+        tool = self._run.toolbox.by_name.get(event.name)
+        part.tool_use_id = unique_call_id(self._run, event.tool_use_id, event.name)
+        part.name = tool.name if tool else event.name
+        self.calls.append(part)
+        if self._emits:
+            self._run.events.emit(ToolUseStart(part.tool_use_id, part.name))
+
+    def add_arguments(self, event: DeltaToolArguments, now: int) -> None:
+        if not self.calls:
+            return
+        part = self._by_given_id.get(event.tool_use_id, self.calls[-1])
+        part.pieces.append(event.delta)
+        part.last_delta_at = now
+        if self._emits and event.delta:
+            self._run.events.emit(DeltaToolArguments(part.tool_use_id, event.delta))
+
+    def finish(self, items: Sequence[OutputItem], now: int) -> list[OutputItem]:
+        """Match each finished item with what was streamed of it, and stream whatever was not."""
+        finished = [self._finish_item(item, now) for item in items]
+        self.discard()
+        return finished
+
+    def _finish_item(self, item: OutputItem, now: int) -> Any:
+        run = self._run
+        if isinstance(item, ToolUse):
+            if not self.calls:
+                self.start_call(ToolUseStart(item.tool_use_id, item.name), now)
+            part, tool = self.calls.popleft(), run.toolbox.by_name.get(item.name)
+            is_answer = True if tool and tool is run.spec.output_tool else None
+            item = item.replace(
+                item_id=part.item_id,
+                span_id=part.span_id,
+                tool_use_id=part.tool_use_id,
+                name=tool.name if tool else item.name,
+                is_answer=is_answer,
+            )
+        elif self.texts and self.texts[0].type == item.type and item.content:
+            part = self.texts.popleft()
+            item = item.replace(item_id=part.item_id, span_id=part.span_id)
+            if self._emits and item.provider_data:
+                delta = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
+                ids: dict[str, Any] = {"item_id": part.item_id, "span_id": part.span_id}
+                run.events.emit(delta("", provider_data=item.provider_data, later_items=len(self.texts), **ids))
+        else:
+            part = self._begin(item.type, now)
+            item = item.replace(item_id=part.item_id, span_id=part.span_id)
+            if self._emits:
+                run.events.emit_item(item, later_items=len(self.texts))
+        run.span.messages.finish(part.span, item, end_time=part.last_delta_at)
+        return item
+
+    def discard(self) -> None:
+        """End the spans of the parts that never became items."""
+        for part in (*self.texts, *self.calls):
+            self._run.span.messages.finish(part.span, part.so_far(), end_time=part.last_delta_at, discarded=True)
+
+
+def unique_call_id(run: Run, wanted: str, tool_name: str) -> str:
+    tool = run.toolbox.by_name.get(tool_name)
+    if tool and tool.may_pause and run.scope and run.scope.call:
+        # A sub-agent's rows, and so its ids, leave the history when it ends. Add the parent call's id, so that an
+        # earlier approval cannot match a new call.
+        suffix = f"_{zlib.crc32(run.scope.call.tool_use_id.encode()):08x}"
+        wanted += "" if suffix in wanted else suffix
+    return claim_id(wanted, run.nest.taken_ids)

@@ -1,0 +1,246 @@
+"""One agent's history. Every write goes through `History._splice`, which reports it once."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+from spanwise.core import calls
+from spanwise.core.repair import last_response, repair_earlier_turns
+from spanwise.items import ContextSummary, Item, ToolUse, new_item_id, result_position, to_row, visible_from
+
+Author = Literal["caller", "model", "tool", "hook", "loop"]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """The items `removed`, which began at position `at`, were replaced by the items `added`."""
+
+    at: int
+    removed: Sequence[Item]
+    added: Sequence[Item]
+    # Those of `added` that were not in the history before, even in another version.
+    joined: Sequence[Item]
+    author: Author
+
+
+class History(MutableSequence[Item]):
+    """The loop writes through the named methods. Hooks get it as `ctx.history`, and edit it like a list."""
+
+    def __init__(self) -> None:
+        self._items: list[Item] = []
+        self._item_ids: set[str] = set()
+        self.subscribers: list[Callable[[Change], None]] = []
+        # By tool_use_id: the calls that have no result yet.
+        self.open_calls: dict[str, ToolUse] = {}
+        self.has_set_aside = False
+        self._edited = False
+        # Both are worked out when they are needed, and forgotten when a change could outdate them.
+        self._visible_from: int | None = 0
+        self._turn: _OpenTurn | None = None
+
+    def _splice(self, at: int, count: int, items: Iterable[Item], author: Author) -> list[Item]:
+        removed = self._items[at : at + count]
+        removed_ids = {item.item_id for item in removed}
+        self._item_ids -= removed_ids
+        added = list(map(self._with_unique_id, items))
+        self._items[at : at + count] = added
+        self._track(at, removed, added)
+        if self.subscribers:
+            change = Change(at, removed, added, [item for item in added if item.item_id not in removed_ids], author)
+            for subscriber in self.subscribers:
+                subscriber(change)
+        return added
+
+    def _with_unique_id(self, item: Item) -> Item:
+        if item.item_id in self._item_ids:
+            item = item.replace(item_id=new_item_id())
+        self._item_ids.add(item.item_id)
+        return item
+
+    def _track(self, at: int, removed: Sequence[Item], added: Sequence[Item]) -> None:
+        no_longer_open = {item.tool_use_id for item in removed if isinstance(item, ToolUse)}
+        for item in added:
+            if isinstance(item, ToolUse) and item.call_status != "done":
+                self.open_calls[item.tool_use_id] = item
+                no_longer_open.discard(item.tool_use_id)
+            elif isinstance(item, ContextSummary):
+                self._visible_from = None
+            self.has_set_aside |= item.set_aside is not None
+        for call_id in no_longer_open:
+            self.open_calls.pop(call_id, None)
+        if self._visible_from is not None and at <= self._visible_from:
+            self._visible_from = None
+
+    # What the loop writes.
+
+    def add(self, items: Iterable[Item], author: Author) -> list[Item]:
+        """Append the items, and return them as they were stored."""
+        self._turn = None
+        return self._splice(len(self._items), 0, items, author)
+
+    def move(self, call_id: str, move: calls.Move, **recorded: str | None) -> None:
+        """Change an open call's status. A call that a hook has removed has none to change."""
+        call, position = self.open_calls.get(call_id), self._open_turn().positions.get(call_id)
+        if call is None or position is None:
+            return
+        moved = calls.moved(call, move, **recorded)
+        if not _same(call, moved):
+            self._splice(position, 1, [moved], "loop")
+
+    def close(self, call_id: str, results: Sequence[Item], author: Author, **recorded: str | None) -> None:
+        """Mark a call as done, and put its results among its turn's, in call order."""
+        turn = self._open_turn()
+        if call_id not in self.open_calls or call_id not in turn.positions:
+            return
+        self.move(call_id, "close", **recorded)
+        call_position = turn.positions[call_id]
+        earlier_results = bisect_right(turn.answered, call_position)
+        turn.answered[earlier_results:earlier_results] = [call_position] * len(results)
+        self._splice(turn.results_start + earlier_results, 0, results, author)
+
+    def set_aside(self, reasons: Mapping[str, str]) -> None:
+        """Mark the items with these ids, so that no later request holds them."""
+        for position, item in enumerate(self._items):
+            if item.item_id in reasons:
+                self._splice(position, 1, [item.replace(set_aside=reasons[item.item_id])], "loop")
+
+    def rewrite(self, items: Sequence[Item], author: Author) -> None:
+        """Become these items. Only the stretch that differs is reported."""
+        old, start, kept_end = self._items, 0, 0
+        shorter = min(len(old), len(items))
+        while start < shorter and _same(old[start], items[start]):
+            start += 1
+        while kept_end < shorter - start and _same(old[-1 - kept_end], items[-1 - kept_end]):
+            kept_end += 1
+        if start + kept_end < max(len(old), len(items)):
+            self._turn = None
+            self._splice(start, len(old) - kept_end - start, items[start : len(items) - kept_end], author)
+            # Found again, since these items may repeat an id or have a new order.
+            self.open_calls = {
+                item.tool_use_id: item for item in old if isinstance(item, ToolUse) and item.call_status != "done"
+            }
+
+    def repair_edits(self) -> None:
+        """Hooks may leave a call without its result, or the reverse."""
+        if self._edited:
+            self._edited = False
+            self.rewrite(repair_earlier_turns(self._items), "loop")
+
+    def _open_turn(self) -> "_OpenTurn":
+        self._turn = self._turn or _OpenTurn.find(self._items)
+        return self._turn
+
+    # What the loop reads.
+
+    def visible(self) -> list[Item]:
+        """What the model sees: everything from the last summary on."""
+        return self._items[self._first_visible() :]
+
+    def summary(self) -> Item | None:
+        """The last summary, if there is one."""
+        first = self._items[self._first_visible()] if self._items else None
+        return first if isinstance(first, ContextSummary) else None
+
+    def _first_visible(self) -> int:
+        if self._visible_from is None:
+            self._visible_from = visible_from(self._items)
+        return self._visible_from
+
+    def last_response(self) -> list[Item]:
+        positions = last_response(self._items)
+        return self._items[positions.start : positions.stop]
+
+    def later_results(self, change: Change) -> int:
+        """For a change that `close` is reporting: how many of the turn's results come after those that it added."""
+        turn = self._open_turn()
+        return turn.results_start + len(turn.answered) - change.at - len(change.added)
+
+    # What hooks do with it.
+
+    def _edit(self, at: int, count: int, items: Iterable[Item]) -> None:
+        checked = list(map(self._checked, items))
+        self._turn, self._edited = None, True
+        self._splice(at, count, checked, "hook")
+
+    def _checked(self, item: Item) -> Item:
+        """A hook may hold an old copy of an open call, or build a new one. Either way its recorded status stands."""
+        if not isinstance(item, Item):
+            raise TypeError(f"The history holds items, such as InputText, and not {type(item).__name__}.")
+        if isinstance(item, ToolUse) and self.subscribers:
+            current = self.open_calls.get(item.tool_use_id, item)
+            if current is not item:
+                return item.replace(**{name: getattr(current, name) for name in calls.RECORDED_FIELDS})
+        return item
+
+    def insert(self, index: int, value: Item) -> None:
+        self._edit(slice(index, None).indices(len(self._items))[0], 0, [value])
+
+    def __setitem__(self, index: int | slice, value: Any) -> None:
+        edited = list(self._items)
+        edited[index] = map(self._checked, value) if isinstance(index, slice) else self._checked(value)  # type: ignore[index,assignment]
+        self._edited = True
+        self.rewrite(edited, "hook")
+
+    def __delitem__(self, index: int | slice) -> None:
+        edited = list(self._items)
+        del edited[index]
+        self._edited = True
+        self.rewrite(edited, "hook")
+
+    def clear(self) -> None:
+        del self[:]
+
+    def reverse(self) -> None:
+        self[:] = self._items[::-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        return self._items[index]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | History) and self._items == list(other)
+
+    def __add__(self, other: Iterable[Item]) -> list[Item]:
+        return [*self._items, *other]
+
+    def __radd__(self, other: Iterable[Item]) -> list[Item]:
+        return [*other, *self._items]
+
+    def copy(self) -> list[Item]:
+        return list(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+@dataclass(slots=True)
+class _OpenTurn:
+    """Where the latest calls and their results are, so that closing one does not search the others."""
+
+    positions: dict[str, int]
+    results_start: int
+    # For each result so far, in order, the position of its call.
+    answered: list[int]
+
+    @classmethod
+    def find(cls, items: Sequence[Item]) -> "_OpenTurn":
+        results_end = result_position(items, 0)
+        response = last_response(items, results_end)
+        positions = {call.tool_use_id: at for at in response if isinstance(call := items[at], ToolUse)}
+        results = items[response.stop : results_end]
+        answered = [positions.get(getattr(result, "tool_use_id", ""), 0) for result in results]
+        return cls(positions, response.stop, answered)
+
+
+def _same(old: Item, new: Item) -> bool:
+    return old is new or (old.item_id == new.item_id and to_row(old) == to_row(new))

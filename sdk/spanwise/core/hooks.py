@@ -1,0 +1,109 @@
+"""Finds middleware's hooks, calls them, and decides what happens when one raises."""
+
+import difflib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from spanwise.errors import AgentError, MiddlewareError, ToolError
+from spanwise.threads import resolved
+
+logger = logging.getLogger("spanwise.middleware")
+
+HOOK_NAMES = (
+    "before_agent",
+    "before_model",
+    "after_model",
+    "on_model_error",
+    "before_tool",
+    "after_tool",
+    "on_item",
+    "on_commit",
+    "after_agent",
+)
+# For each hook, the middleware that has it, in order.
+HookTable = Mapping[str, Sequence[object]]
+
+
+def placeholder(method: Callable[..., Any]) -> Any:
+    """Marks a hook of the Middleware base class, which does nothing and need not be called."""
+    method.is_placeholder = True  # type: ignore[attr-defined]
+    return method
+
+
+def hook_table(middleware: Sequence[object]) -> HookTable:
+    table: dict[str, list[object]] = {name: [] for name in HOOK_NAMES}
+    for one in middleware:
+        _refuse_misspelt_hooks(one)
+        methods = {name: getattr(one, name) for name in HOOK_NAMES if hasattr(one, name)}
+        if not methods or isinstance(one, type):
+            raise TypeError(f"{one!r} is not middleware. Pass an instance that has any of: {', '.join(HOOK_NAMES)}.")
+        for name, method in methods.items():
+            if getattr(method, "is_placeholder", None) is not True:
+                table[name].append(one)
+    return table
+
+
+def _refuse_misspelt_hooks(middleware: object) -> None:
+    for name in dir(middleware):
+        meant = _probably_meant(name)
+        if meant and (meant == "critical" or callable(getattr(middleware, name, None))):
+            raise TypeError(
+                f"{type(middleware).__name__}.{name} would be ignored. Did you mean {meant}? "
+                "If it is a helper of your own, start its name with an underscore."
+            )
+
+
+@lru_cache(maxsize=4096)
+def _probably_meant(name: str) -> str | None:
+    if name.startswith("_") or name in (*HOOK_NAMES, "critical"):
+        return None
+    sounds_like_a_hook = name.lower().startswith(("before", "after", "on_", "pre_", "post_"))
+    candidates, cutoff = (HOOK_NAMES, 0.0) if sounds_like_a_hook else ((*HOOK_NAMES, "critical"), 0.82)
+    return next(iter(difflib.get_close_matches(name.lower(), candidates, 1, cutoff)), None)
+
+
+class Hooks:
+    """One run's hooks. The loop gives it the `context` that they are called with."""
+
+    context: Any
+
+    def __init__(
+        self,
+        table: HookTable,
+        find_fatal: Callable[[BaseException], BaseException | None],
+        trace_failure: Callable[[str, BaseException], None],
+    ) -> None:
+        self.table = table
+        self._find_fatal, self._trace_failure = find_fatal, trace_failure
+        # What a critical hook ended the run with.
+        self.failure: BaseException | None = None
+
+    async def call(self, hook: str, *arguments: Any) -> bool:
+        """Whether any of them returned True."""
+        asked = False
+        for middleware in self.table[hook]:
+            asked |= await self.call_one(middleware, hook, *arguments) is True
+        return asked
+
+    async def call_one(self, middleware: object, hook: str, *arguments: Any) -> object:
+        try:
+            return await resolved(getattr(middleware, hook)(self.context, *arguments))
+        except Exception as error:
+            if fatal := self._find_fatal(error):
+                raise fatal from fatal.__cause__
+            if hook == "before_tool" and isinstance(error, ToolError):
+                raise
+            name = f"{type(middleware).__name__}.{hook}"
+            self._trace_failure(name, error)
+            if getattr(middleware, "critical", False):
+                if isinstance(error, AgentError):
+                    self.failure = error
+                    raise
+                self.failure = MiddlewareError(f"{name} ended the run: {error!r}")
+                raise self.failure from error
+            logger.exception("%s raised.", name)
+            if hook == "before_tool":
+                raise ToolError("This call was refused.") from None
+            return None

@@ -1,0 +1,93 @@
+"""Runs one tool: its timeout, its retries and its cancellation, and what the model is told when it fails."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from spanwise.core.run import Run, Scope, current_scope
+from spanwise.errors import ToolError
+from spanwise.items import ToolResultText, ToolUse
+from spanwise.tools import ToolResult
+from spanwise.tools.callee import Callee
+from spanwise.tracing.run_spans import ToolSpan
+
+logger = logging.getLogger("spanwise.tools")
+
+_RETRY_PAUSE = 0.05
+
+
+class CallFailure(Exception):
+    """A failure that we found ourselves, so its message is safe for the model."""
+
+    def __init__(self, error_type: str, message: str) -> None:
+        super().__init__(message)
+        self.error_type = error_type
+
+
+def failure_result(run: Run, call: ToolUse, span: ToolSpan, error: BaseException) -> ToolResult:
+    if fatal := run.find_fatal(error):
+        raise fatal
+    span.fail(error, error.error_type if isinstance(error, CallFailure) else None)
+    if isinstance(error, ToolError | CallFailure):
+        return ToolResult([ToolResultText(call.tool_use_id, str(error), is_error=True)])
+    logger.error("Tool %s raised.", call.name, exc_info=error)
+    # Its text could repeat a secret, so the model gets only its type.
+    text = f"The tool failed with {type(error).__name__}."
+    return ToolResult([ToolResultText(call.tool_use_id, text, is_error=True, crashed=True)])
+
+
+class Invocation:
+    def __init__(self, run: Run, call: ToolUse) -> None:
+        self._run, self._call = run, call
+        self._run_cancels = run.task.cancelling() if run.task else 0
+        # Set by the run when it stops its calls.
+        self.cancelled = False
+        # Whether a replay stands in for the tool.
+        self.substituted = False
+
+    async def run(self, own_tool: Callee, arguments: Any, parse_again: Callable[[], Any], span: ToolSpan) -> Any:
+        """What the tool returned. Raises what its last try raised."""
+        run, name = self._run, self._call.name
+        tool = run.spec.substitute_tool(own_tool, self._call)
+        self.substituted = tool is not own_tool
+        tries = 0
+        while True:
+            tries += 1
+            try:
+                return await self._try(tool, arguments)
+            except (Exception, SystemExit) as error:
+                if self.cancelled and not run.find_fatal(error):
+                    logger.error("Tool %s raised while it was being cancelled.", name, exc_info=error)
+                    raise asyncio.CancelledError from None
+                # A sync tool that timed out is still running in its thread.
+                final = isinstance(error, ToolError) or (isinstance(error, CallFailure) and not tool.is_async)
+                if final or tries > tool.retries or run.find_fatal(error):
+                    raise
+                logger.warning("Tool %s failed, and will be tried again.", name, exc_info=error)
+                span.retrying(tries, error.error_type if isinstance(error, CallFailure) else type(error).__name__)
+            await asyncio.sleep(min(_RETRY_PAUSE * 2 ** (tries - 1), 2))
+            arguments = parse_again()
+
+    async def _try(self, tool: Callee, arguments: Any) -> Any:
+        context, scope = self._run.tool_context(self._call), Scope(self._run, self._call)
+        token = current_scope.set(scope)
+        try:
+            async with asyncio.timeout(tool.timeout) as deadline:
+                return await tool.invoke(arguments, context)
+        except (asyncio.CancelledError, TimeoutError) as error:
+            context.cancelled = True
+            scope.cancel()
+            if deadline.expired() and isinstance(error, TimeoutError):
+                message = f"The tool timed out after {tool.timeout:g} s. Its outcome is unknown."
+                raise CallFailure("timeout", message) from None
+            if isinstance(error, asyncio.CancelledError) and not self._run_is_stopping():
+                raise RuntimeError("Something that the tool awaited was cancelled.") from error
+            raise
+        finally:
+            current_scope.reset(token)
+
+    def _run_is_stopping(self) -> bool:
+        """A loop that shuts down cancels all its tasks at once, before the run can tell its calls."""
+        task = self._run.task
+        return self.cancelled or (task is not None and task.cancelling() > self._run_cancels)

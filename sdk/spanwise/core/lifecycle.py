@@ -1,0 +1,215 @@
+"""What surrounds the loop: a run's span and scope, how it takes in its input, and how it ends."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from spanwise.core import answers
+from spanwise.core.answers import Answer
+from spanwise.core.loop import take_turns
+from spanwise.core.middleware import Context
+from spanwise.core.model_calls import prepare_models
+from spanwise.core.record import MAX_DEPTH, pending_calls
+from spanwise.core.repair import trailing_inputs
+from spanwise.core.result import RunResult
+from spanwise.core.run import Run, Scope, current_scope
+from spanwise.core.state import Ending
+from spanwise.core.tool_calls import close_unfinished
+from spanwise.core.toolbox import Toolbox
+from spanwise.errors import AgentError, ApprovalError, NestingError
+from spanwise.items import Item, ToolUse, encodable
+from spanwise.threads import resolved
+from spanwise.tracing.run_spans import AgentSpan
+
+
+async def execute(run: Run) -> RunResult[Any]:
+    spec = run.spec
+    run.span = AgentSpan(
+        spec.name,
+        description=spec.description,
+        model=spec.models[0].name if len(spec.models) == 1 else None,
+        structured=spec.output_tool is not None,
+        conversation_id=run.options.conversation_id,
+        attributes=run.nest.attributes,
+    )
+    run.hooks.context = Context(run)
+    with _own_scope(run), run.span:
+        return await _Lifecycle(run).run_and_report()
+
+
+@contextmanager
+def _own_scope(run: Run) -> Iterator[None]:
+    """Runs that start inside this block nest in this one, and a cancel reaches them on any thread."""
+    task = run.task = asyncio.current_task()
+    outer_task = run.scope.run.task if run.scope else None
+    is_remote = task and outer_task and task.get_loop() is not outer_task.get_loop()
+    remote_tasks = run.scope.remote_tasks if run.scope and is_remote else set()
+    remote_tasks.update([task] if task else ())
+    token = current_scope.set(scope := Scope(run))
+    try:
+        yield
+    except asyncio.CancelledError:
+        scope.cancel()
+        raise
+    finally:
+        run.finished = True
+        remote_tasks.difference_update([task])
+        current_scope.reset(token)
+
+
+class _Lifecycle:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        # Nothing is stored or announced for a run that fails before it has begun.
+        self._begun = False
+        # The item_ids that were there before this run did anything. None until its input is known.
+        self._earlier_ids: set[str] | None = None
+        self._failure: BaseException | None = None
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        """The first error is the run's, but a cancel overrules it."""
+        try:
+            yield
+        except (Exception, asyncio.CancelledError) as error:
+            if self._failure is None or not isinstance(error, Exception):
+                self._failure = error
+
+    async def run_and_report(self) -> RunResult[Any]:
+        """after_agent hooks release what they hold, so each one runs whatever happened before it."""
+        run, answer = self._run, None
+        with self._keeping_failure():
+            async with AsyncExitStack() as toolsets:
+                answer = await self._run_to_answer(toolsets)
+        rows = await self._record_ending(answer) if self._begun else run.record.rows(run.key)
+        if answer is None or self._failure:
+            answer = Answer(Ending("error" if isinstance(self._failure, Exception) else "cancelled"))
+        run.hooks.context.error = self._failure
+        run.span.set_turns(run.progress.turn)
+        result = self._result(answer, rows)
+        if run.key is None:
+            run.record.end(result.history)
+        for middleware in run.hooks.table["after_agent"]:
+            with self._keeping_failure():
+                await run.hooks.call_one(middleware, "after_agent", result)
+        if (failure := self._failure) is not None:
+            if isinstance(failure, AgentError):
+                failure.history, failure.new_items = result.history, result.new_items
+                failure.usage, failure.trace_id = result.usage, run.span.trace_id
+            raise failure
+        run.span.finish(answer.ending.reason, answer.ending.text)
+        return result
+
+    async def _run_to_answer(self, toolsets: AsyncExitStack) -> Answer:
+        run, spec = self._run, self._run.spec
+        if run.scope and run.scope.cancelled:
+            raise asyncio.CancelledError
+        if len(run.nest.meters) > MAX_DEPTH:
+            raise NestingError(f"Agents are nested more than {MAX_DEPTH} deep. Check whether {spec.name} calls itself.")
+        await run.hooks.call("before_agent")
+        if run.key is None:
+            self._take_in_rows()
+        if (ending := run.progress.ending) and not run.options.approvals:
+            run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
+            return answers.stored_answer(run, ending)
+        for reachable in (spec, *spec.reachable):
+            await prepare_models(run, reachable, reachable.models)
+        if spec.toolsets:
+            run.toolbox = await Toolbox.open(spec, toolsets)
+        self._begin()
+        await run.commit()
+        instructions = spec.instructions
+        if callable(instructions):
+            instructions = await resolved(instructions(run.tool_context()))
+        return await take_turns(run, encodable(instructions) if instructions else None)
+
+    def _take_in_rows(self) -> None:
+        run, record = self._run, self._run.record
+        if record.run_id is not None and record.stored is None:
+            raise ValueError("run_id needs somewhere to keep the run: a conversation_id, and Conversation middleware.")
+        if not run.history or (len(run.history) == 1 and not run.history[0].content.strip()):
+            raise ValueError("The input is empty. Give a message, or a history to go on from.")
+        record.begin(partial(run.hooks.call, "on_commit") if run.hooks.table["on_commit"] else None)
+        if stray := run.options.approvals.keys() - {call.tool_use_id for call in record.waiting(None)}:
+            raise ApprovalError(f"No call with the id {min(stray)!r} waits for a decision. It may be decided already.")
+
+    def _begin(self) -> None:
+        run, history, progress = self._run, self._run.history, self._run.progress
+        # The outermost run does this for every agent's rows, since parallel sub-agents choose new ids at once.
+        for recorded in [history] if run.key else run.record.histories.values():
+            for call in recorded:
+                if isinstance(call, ToolUse):
+                    run.nest.taken_ids.setdefault(call.tool_use_id, 1)
+        goes_on = progress.began_after is not None
+        new_input = [] if goes_on else self._new_input()
+        earlier = history.visible()[: -len(new_input) or None]
+        traced_input = run.span.record_input(earlier, new_input)
+        if new_input and traced_input[0] is not new_input[0]:
+            history.rewrite(history[: -len(new_input)] + traced_input, "caller")
+        if goes_on:
+            run.span.link_to(progress.trace_id, progress.span_id)
+        else:
+            progress.unanswered = tuple(item.item_id for item in new_input)
+            progress.began_after = history[-1].item_id
+            self._earlier_ids = {item.item_id for item in history}
+        progress.ending, progress.trace_id, progress.span_id = None, run.span.trace_id, run.span.span_id
+        run.announce(traced_input)
+        run.subscribe()
+        self._begun = True
+
+    def _new_input(self) -> list[Item]:
+        """The messages that end the history, apart from those that a stopped run left in the store."""
+        run = self._run
+        inputs = trailing_inputs(run.history)
+        left_over = {item.item_id for item in run.record.stored or ()} if inputs and run.key is None else ()
+        new = [item for item in inputs if item.item_id not in left_over]
+        count = len(new) if new or run.history.open_calls else len(inputs)
+        return inputs[len(inputs) - count :]
+
+    async def _record_ending(self, answer: Answer | None) -> list[Item]:
+        """Returns the rows for the result."""
+        run, history, progress = self._run, self._run.history, self._run.progress
+        if answer is not None and self._failure is None:
+            # A sub-agent needs none: if its call is not closed in time, it reads its last response again.
+            progress.ending = None if run.key else answer.ending
+        elif run.record.run_id is None:
+            # Nothing will go on from here, so the calls that do not wait are closed now.
+            history.repair_edits()
+            close_unfinished(run, [call for call in history.open_calls.values() if not run.record.is_paused(call)])
+        with self._keeping_failure():
+            await run.tell_hooks()
+        rows = run.record.rows(run.key)
+        if isinstance(self._failure, Exception) and progress.unanswered:
+            # The caller will send this message again, or another one. It stays in the error's history.
+            history.rewrite([item for item in history if item.item_id not in progress.unanswered], "loop")
+            progress.unanswered, progress.began_after = (), None
+        with self._keeping_failure():
+            await run.record.commit(final=run.key is None)
+        return rows
+
+    def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:
+        run, progress = self._run, self._run.progress
+        is_stored = not self._begun and self._failure is None
+        if is_stored and run.history[-1].item_id != progress.last_item:
+            # The conversation has gone on since.
+            rows = _through(rows, progress.last_item)
+        earlier_ids = self._earlier_ids or {row.item_id for row in _through(rows, progress.began_after)}
+        return RunResult(
+            output=answer.output,
+            output_text=answer.ending.text,
+            finish_reason=answer.ending.reason,
+            turns=progress.turn,
+            usage=progress.usage,
+            trace_id=progress.trace_id if is_stored else run.span.trace_id,
+            pending=pending_calls(rows) if answer.ending.reason == "approval" else [],
+            history=rows,
+            new_items=[row for row in rows if row.item_id not in earlier_ids],
+        )
+
+
+def _through(rows: list[Item], item_id: str | None) -> list[Item]:
+    """The rows up to and including this item. All of them, if it is not there."""
+    end = next((position + 1 for position, row in enumerate(rows) if row.item_id == item_id), len(rows))
+    return rows[:end]

@@ -1,0 +1,94 @@
+"""The one loop: ask the model, settle its calls, and repeat until it answers."""
+
+from spanwise.core import answers, calls
+from spanwise.core.answers import Answer
+from spanwise.core.draft import unique_call_id
+from spanwise.core.refusals import ask_model
+from spanwise.core.run import Run
+from spanwise.core.state import Ending
+from spanwise.core.tool_calls import close_unfinished, settle_calls
+from spanwise.errors import MaxTurnsError, NestingError
+from spanwise.items import Item, ToolUse
+from spanwise.models import ModelResponse
+
+
+async def take_turns(run: Run, instructions: str | None) -> Answer:
+    """Go on from wherever the record stands. Each step is committed before the next begins."""
+    progress = run.progress
+    answer = None
+    if run.history.open_calls and progress.unanswered:
+        # A new message follows open calls. Carry out any decisions, and then let the model answer it.
+        await settle_calls(run, same_run=run.record.same_run)
+    elif run.history.open_calls or progress.step == "response":
+        progress.step, progress.made_calls = "response", progress.made_calls or bool(run.history.open_calls)
+        answer = await _act_on_response(run, same_run=run.record.same_run)
+    while answer is None:
+        if progress.step != "model":
+            _begin_turn(run)
+        await run.events.wait_for_consumers()
+        await _record_response(run, await ask_model(run, instructions))
+        answer = await _act_on_response(run, same_run=True)
+    return answer
+
+
+def _begin_turn(run: Run) -> None:
+    max_turns = run.options.max_turns or run.spec.config.max_turns
+    if run.progress.turn >= max_turns:
+        raise MaxTurnsError(
+            f"{run.spec.name} gave no answer in {max_turns} turns. Raise max_turns, or run error.history to go on."
+        )
+    run.progress.turn += 1
+    run.progress.step = "model"
+
+
+async def _record_response(run: Run, response: ModelResponse) -> None:
+    claimed = {call.tool_use_id for call in response.items if isinstance(call, ToolUse)}
+    await run.hooks.call("after_model", response)
+
+    def proposed(call: ToolUse) -> ToolUse:
+        # A hook may have added the call, or repeated an id.
+        is_own = call.tool_use_id in claimed
+        claimed.discard(call.tool_use_id)
+        call_id = call.tool_use_id if is_own else unique_call_id(run, call.tool_use_id, call.name)
+        return calls.proposed(call, call_id)
+
+    items: list[Item] = [proposed(item) if isinstance(item, ToolUse) else item for item in response.items]
+    run.history.repair_edits()
+    # Calls are still open only if a new message came instead of their decision, and now that has been answered.
+    close_unfinished(run, list(run.history.open_calls.values()))
+    run.history.add(items, "model")
+    progress = run.progress
+    # After a pause the provider goes on with the same response.
+    earlier_items = progress.response_items if progress.response_finish == "pause" else 0
+    progress.response_finish, progress.response_items = response.finish_reason, earlier_items + len(items)
+    progress.step, progress.made_calls = "response", bool(run.history.open_calls)
+    progress.unanswered, progress.refusals = (), 0
+    for meter in run.nest.meters:
+        meter.note_response(response.usage)
+
+
+async def _act_on_response(run: Run, *, same_run: bool) -> Answer | None:
+    """Settle the latest response's calls, or else take its text. None if the model is to be asked again."""
+    progress = run.progress
+    # Read first, since the commit lets hooks edit the history.
+    text = "" if progress.made_calls else answers.response_text(run)
+    await run.commit()
+    for meter in run.nest.meters:
+        meter.require_countable()
+    if progress.made_calls:
+        results = await settle_calls(run, same_run=same_run)
+        answer = _pause(run) if run.history.open_calls else answers.from_calls(run, results)
+    else:
+        answer = None if progress.response_finish == "pause" else answers.from_text(run, text)
+    if answer is None:
+        progress.step = "turn"
+    return answer
+
+
+def _pause(run: Run) -> Answer:
+    if run.scope and run.key is None:
+        raise NestingError(
+            f"{run.spec.name} needs an approval, but runs inside an ordinary tool or hook, whose side effects "
+            "would repeat on resume. Call it through as_tool()."
+        )
+    return Answer(Ending("approval"))

@@ -1,0 +1,77 @@
+"""The history as a request: with notes for what is set aside or still open, and with middleware's edits."""
+
+from collections.abc import Mapping, Sequence
+
+from spanwise.core.repair import repair
+from spanwise.core.run import Run
+from spanwise.items import (
+    ContextSummary,
+    InputFile,
+    InputText,
+    Item,
+    OutputText,
+    ResultItem,
+    ToolDef,
+    ToolResultText,
+    ToolUse,
+)
+from spanwise.models import ModelRequest
+
+
+async def build_request(run: Run, instructions: str | None, without: Mapping[str, str]) -> ModelRequest:
+    """`without` has the ids of items to send as if they were set aside, and the reason for each."""
+    spec, toolbox = run.spec, run.toolbox
+    if run.hooks.table["before_model"]:
+        messages, tools = await _edited_by_hooks(run, without)
+    else:
+        messages, tools = _messages(run, without), [] if run.progress.tools_withdrawn else toolbox.definitions
+    await run.commit()
+    config, output = spec.config, spec.output_tool.definition if spec.output_tool else None
+    request = ModelRequest(
+        instructions, messages, tools, output, config.temperature, config.max_tokens, config.reasoning_effort, run.cache
+    )
+    toolbox.shown = request.all_tools
+    return request
+
+
+def _messages(run: Run, without: Mapping[str, str]) -> list[Item]:
+    history = run.history
+    history.repair_edits()
+    messages = history.visible()
+    if history.open_calls:
+        # A new message has come instead of a decision. The calls are closed for good only when a model answers it.
+        messages = repair(messages, note=run.record.closing_note)
+    if without:
+        messages = [item.replace(set_aside=without.get(item.item_id, item.set_aside)) for item in messages]
+    return as_sent(messages) if without or history.has_set_aside else messages
+
+
+async def _edited_by_hooks(run: Run, without: Mapping[str, str]) -> tuple[list[Item], list[ToolDef]]:
+    """If a hook adds a summary, they all start again with the shorter history."""
+    for _ in range(2):
+        unedited = _messages(run, without)
+        messages, tools = list(unedited), [] if run.progress.tools_withdrawn else run.toolbox.copies()
+        summary = run.history.summary()
+        await run.hooks.call("before_model", messages, tools)
+        if run.history.summary() == summary:
+            break
+    return messages if messages == unedited else repair(messages), run.toolbox.without_copies(tools)
+
+
+def as_sent(items: Sequence[Item]) -> list[Item]:
+    """These items, with a note in place of each one that is set aside."""
+    return [sent for item in items if (sent := _note_for(item) if item.set_aside else item)]
+
+
+def _note_for(item: Item) -> Item | None:
+    why = f"left out, because the model refused a request that held it ({item.set_aside})"
+    if isinstance(item, ResultItem):
+        text = f"This call's result was {why}. Whatever the call did is not undone."
+        return ToolResultText(item.tool_use_id, text, is_error=True, item_id=item.item_id)
+    if isinstance(item, ToolUse):
+        return item.replace(content="{}", provider_data=None)
+    if isinstance(item, InputFile):
+        return InputText(f"(A file of type {item.kind} was {why}.)", item_id=item.item_id)
+    if isinstance(item, InputText | OutputText | ContextSummary):
+        return item.replace(content=f"(A message was {why}.)", provider_data=None)
+    return None

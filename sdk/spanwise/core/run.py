@@ -1,0 +1,167 @@
+"""One run: what it uses, what it has recorded, who hears of it, and where it stands among nested runs."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from spanwise.core.budget import Meter
+from spanwise.core.history import Change, History
+from spanwise.core.hooks import Hooks
+from spanwise.core.nest import Nest
+from spanwise.core.publisher import Publisher
+from spanwise.core.record import Key, Record
+from spanwise.core.spec import Options, Spec
+from spanwise.core.state import Progress
+from spanwise.core.toolbox import Toolbox
+from spanwise.errors import BudgetError, NestingError, ScriptError
+from spanwise.items import Item, ToolUse
+from spanwise.models import Model, ModelInfo
+from spanwise.tools import RunContext
+from spanwise.tracing.run_spans import AgentSpan
+
+
+@dataclass
+class Scope:
+    """Where code is running: in one of a run's tool calls, or else in its hooks. A run that starts there nests."""
+
+    run: "Run"
+    call: ToolUse | None = None
+    cancelled: bool = False
+    # Runs on other threads' loops, which asyncio's own cancellation cannot reach.
+    remote_tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for task in list(self.remote_tasks):
+            with suppress(RuntimeError):
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("spanwise_scope", default=None)
+
+
+def enclosing_scope() -> Scope | None:
+    """None also for a task that a tool left behind, and that starts a run of its own after the tool's has ended."""
+    scope = current_scope.get()
+    return scope if scope and (scope.cancelled or not scope.run.finished) else None
+
+
+class Run:
+    """With a `key`, it is the sub-agent under that call, and keeps its rows in the enclosing run's record."""
+
+    span: AgentSpan
+    # The task that runs it, from when it starts until it has finished.
+    task: asyncio.Task[Any] | None = None
+    finished = False
+
+    def __init__(self, spec: Spec, options: Options, input: Sequence[Item], key: Key = None) -> None:
+        self.spec, self.options, self.key = spec, options, key
+        self.scope: Scope | None = enclosing_scope()
+        self.record: Record = self.scope.run.record if self.scope and key else Record()
+        if key:
+            self.record.open(key)
+        else:
+            self.record.run_id = options.run_id
+        self.history: History = self.record.histories[key]
+        if not self.history:
+            self.history.add(input, "caller")
+        self.nest: Nest = self._join_nest()
+        self.events: Publisher = self._join_streams()
+        self.hooks = Hooks(spec.hooks, self.find_fatal, lambda hook, error: self.span.hook_failed(hook, error))
+        self.toolbox = Toolbox(spec)
+        # What models and the loop have worked out during this run, such as encoded messages.
+        self.cache: dict[Any, Any] = {}
+        self._unannounced: deque[Item] = deque()
+
+    def _join_nest(self) -> Nest:
+        meter = Meter(self.options.budget, self.progress)
+        if self.scope:
+            outer = self.scope.run.nest
+            attributes = {**outer.attributes, **self.options.attributes}
+            return replace(outer, meters=[meter, *outer.meters], attributes=attributes)
+        # Work that a user's run has left behind is still that user's.
+        origin = scope.run.nest if (scope := current_scope.get()) else Nest()
+        return Nest([meter], dict(self.options.attributes), owner=origin.owner, private_to=origin.private_to)
+
+    def _join_streams(self) -> Publisher:
+        if self.scope and self.scope.call:
+            return Publisher(self.spec.name, self.scope.run.events.channels, self.scope.call.tool_use_id)
+        return Publisher(self.spec.name)
+
+    @property
+    def progress(self) -> Progress:
+        return self.record.progress[self.key]
+
+    def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None) -> None:
+        if self.record.active:
+            raise RuntimeError("Only the outermost agent's before_agent hooks can restore a run.")
+        self.history.rewrite(rows, "caller")
+        self.record.stored = self.history.copy()
+        if progress:
+            self.record.progress, self.record.same_run = dict(progress), True
+            self.nest.meters[0].progress = self.progress
+
+    def subscribe(self) -> None:
+        """From now on the stream, the message spans and on_item hooks hear of each change."""
+        self.history.subscribers.append(self._on_change)
+
+    def _on_change(self, change: Change) -> None:
+        if self.events.channels:
+            self.events.report(self.history, change)
+        if change.author == "hook":
+            self.span.messages.record(change.joined, "added")
+        self.announce(change.joined)
+
+    def announce(self, items: Sequence[Item]) -> None:
+        if self.hooks.table["on_item"]:
+            self._unannounced += items
+
+    async def commit(self) -> None:
+        """Store the changes so far, and then tell on_item hooks of the new items."""
+        await self.record.commit()
+        if self._unannounced:
+            await self.tell_hooks()
+
+    async def tell_hooks(self) -> None:
+        # Counted first, since a hook may add items of its own.
+        for _ in range(len(self._unannounced)):
+            if self._unannounced:
+                await self.hooks.call("on_item", _without_status(self._unannounced.popleft()))
+
+    def tool_context(self, call: ToolUse | None = None) -> RunContext[Any]:
+        return RunContext(
+            self.options.deps,
+            call.tool_use_id if call else "",
+            self.options.conversation_id,
+            idempotency_key=call.item_id if call else "",
+            owner=self.nest.owner,
+            private_to=self.nest.private_to,
+        )
+
+    async def model_info(self, model: Model) -> ModelInfo:
+        key = ("info", id(model))
+        actual = self.spec.substitute_model(model)
+        if key not in self.cache or actual is not model:
+            info = getattr(actual, "info", None)
+            # The model is kept too, so that its id() stays its own.
+            self.cache[key] = (await info() if info else ModelInfo(), model)
+        found: ModelInfo = self.cache[key][0]
+        return found
+
+    def find_fatal(self, error: BaseException) -> BaseException | None:
+        """The error in `error`, if any, that no tool or hook may absorb."""
+        if isinstance(error, BaseExceptionGroup):
+            return next(filter(None, map(self.find_fatal, error.exceptions)), None)
+        # A sub-agent's own, smaller budget is just that tool's failure.
+        spent = isinstance(error, BudgetError) and any(meter.stopped_because for meter in self.nest.meters)
+        ends_run = error is self.hooks.failure or error is self.record.failure
+        return error if spent or ends_run or isinstance(error, NestingError | ScriptError) else None
+
+
+def _without_status(item: Item) -> Item:
+    """on_item hears of a call once, so a status that it stored would go stale."""
+    return item.replace(call_status=None) if isinstance(item, ToolUse) else item

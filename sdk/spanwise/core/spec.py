@@ -1,0 +1,62 @@
+"""What one run uses, fixed when it starts."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from spanwise.core.budget import Budget
+from spanwise.core.config import AgentConfig
+from spanwise.core.decisions import Approvals
+from spanwise.core.hooks import HookTable
+from spanwise.core.output import OutputTool
+from spanwise.items import ToolUse
+from spanwise.models import Model, RetryStrategy
+from spanwise.tools import RunContext, Tools
+from spanwise.tools.callee import Callee
+
+Instructions = str | Callable[[RunContext[Any]], str | Awaitable[str]] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller chose for this run."""
+
+    deps: Any = None
+    max_turns: int | None = None
+    conversation_id: str | None = None
+    run_id: str | None = None
+    budget: Budget | None = None
+    approvals: Approvals = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _own_model(model: Model) -> Model:
+    return model
+
+
+def _own_tool(tool: Callee, call: ToolUse) -> Callee:
+    return tool
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An agent as this run sees it, after any override for tests."""
+
+    name: str
+    description: str | None
+    instructions: Instructions
+    models: Sequence[Model]
+    tools: Sequence[Callee]
+    toolsets: Sequence[Tools]
+    output_tool: OutputTool | None
+    retry_strategy: RetryStrategy
+    hooks: HookTable
+    config: AgentConfig
+    # The agents that this one can reach, whose keys and prices are checked when it starts.
+    reachable: Sequence["Spec"] = ()
+    # For replay: applied to every model just before use, and to every call after validation and approval.
+    substitute_model: Callable[[Model], Model] = _own_model
+    substitute_tool: Callable[[Callee, ToolUse], Callee] = _own_tool
+    waits: bool = True
+    # For an override to recognise its own runs when others nest in them.
+    marks: Mapping[object, Any] = field(default_factory=dict)

@@ -1,0 +1,48 @@
+"""A run's counters. With the history they are all that a run is, so another process can go on from them."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from spanwise.usage import Usage
+
+# Only an after_agent hook sees "error" and "cancelled": the caller gets the exception.
+RunFinishReason = Literal["stop", "length", "tool_output", "approval", "error", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    reason: RunFinishReason
+    text: str = ""
+    # The JSON that the output is read from. None when the output is the text itself.
+    output_json: str | None = None
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far a run has come. It is plain data, for a store to keep: see `Middleware.on_commit`."""
+
+    turn: int = 0
+    # What comes next: a new turn, this turn's model call, or acting on its response.
+    step: Literal["turn", "model", "response"] = "turn"
+    # Why the next model call is made.
+    reason: str = "first_try"
+    # Of the latest response: how it ended, whether it made calls, and how many items it has.
+    response_finish: str = "stop"
+    made_calls: bool = False
+    response_items: int = 0
+    usage: Usage = field(default_factory=Usage)
+    model_calls: int = 0
+    invalid_answers: int = 0
+    # Once the model has answered a structured request in text, it is asked again without the tools.
+    tools_withdrawn: bool = False
+    # The item_ids of this run's input, until a model has answered it.
+    unanswered: tuple[str, ...] = ()
+    # The item_id of the last item before the run's own first one, and of its latest.
+    began_after: str | None = None
+    last_item: str | None = None
+    # How many runs of this conversation in a row a model has refused.
+    refusals: int = 0
+    # The agent span of the latest attempt at this run.
+    trace_id: str | None = None
+    span_id: str | None = None
+    ending: Ending | None = None

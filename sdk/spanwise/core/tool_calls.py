@@ -1,0 +1,250 @@
+"""Settles a turn's open calls, all at once. Every failure of a tool becomes a result that the model sees."""
+
+import asyncio
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from spanwise.core import calls
+from spanwise.core.decisions import Approve, Decision, Deny, Supply, to_decision
+from spanwise.core.invocation import CallFailure, Invocation, failure_result
+from spanwise.core.output import output_json
+from spanwise.core.run import Run
+from spanwise.errors import ApprovalError, ToolError
+from spanwise.items import CallStatus, Item, ToolResultText, ToolUse, WaitsFor
+from spanwise.threads import uninterrupted
+from spanwise.tools import ToolResult
+from spanwise.tools.callee import Callee, Paused
+from spanwise.tools.results import to_result, to_text
+from spanwise.tracing.run_spans import ToolSpan
+
+
+async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
+    """The results of the calls that were closed, by id. Those that wait stay open in the history."""
+    run.history.repair_edits()
+    work = [_OpenCall(run, call, same_run) for call in run.history.open_calls.values()]
+    if not work:
+        return {}
+    await run.events.wait_for_consumers()
+    # Even one call has its own task, so that a tool which swallows a cancel cannot swallow the run's.
+    tasks = [asyncio.create_task(call.settle()) for call in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        for call in work:
+            call.invocation.cancelled = True
+        if unfinished := [task for task in tasks if task.cancel()]:
+            await uninterrupted(asyncio.wait(unfinished))
+        errors = [error for task in tasks if not task.cancelled() and (error := task.exception())]
+    if errors:
+        raise errors[0]
+    run.history.repair_edits()
+    if run.record.refusal and run.key is None:
+        raise run.record.refusal
+    return {call.id: result for call, task in zip(work, tasks, strict=True) if (result := task.result())}
+
+
+def close_call(run: Run, call_id: str, results: Sequence[Item], **recorded: str | None) -> None:
+    """Record a call's results, after telling the model of any arguments that it did not choose."""
+    call = run.history.open_calls.get(call_id)
+    if call and call.edited_arguments:
+        edit = ToolResultText(call_id, f"An approver changed this call's arguments to: {call.edited_arguments}")
+        results = [*run.span.messages.record([edit], "added"), *results]
+    run.history.close(call_id, results, "tool", **recorded)
+    run.record.drop(call_id)
+
+
+def close_unfinished(run: Run, unfinished: Sequence[ToolUse]) -> None:
+    for call in unfinished:
+        note = ToolResultText(call.tool_use_id, run.record.closing_note(call), is_error=True)
+        close_call(run, call.tool_use_id, [note])
+
+
+class _Refused(Exception):
+    """A decision cannot be carried out, so its call stays as it is."""
+
+
+class _OpenCall:
+    def __init__(self, run: Run, call: ToolUse, same_run: bool) -> None:
+        self._run, self._call, self._same_run = run, call, same_run
+        self.id = call.tool_use_id
+        self._tool = run.toolbox.by_name.get(call.name)
+        given = run.options.approvals.get(self.id) if call.call_status != "proposed" else None
+        self._decision: Decision | None = None if given is None else to_decision(given)
+        self._decided_by = getattr(self._decision, "by", None) or call.decided_by
+        self._edited = call.edited_arguments
+        self.invocation = Invocation(run, call)
+
+    @property
+    def _arguments(self) -> str:
+        return self._edited or self._call.content
+
+    async def settle(self) -> ToolResult | None:
+        try:
+            status = self._call.call_status or await self._upgrade()
+            self._check_decision(status)
+            step = calls.next_step(status, self._situation())
+            if step == "ask the rule":
+                return await self._consider()
+            return None if step == "keep waiting" else await self._finish(step)
+        except _Refused as refused:
+            refusal = ApprovalError(f"The decision on {self.id!r} was not carried out. {refused}")
+            refusal.__cause__ = refused.__cause__
+            self._run.record.refusal = self._run.record.refusal or refusal
+            return None
+
+    def _situation(self) -> calls.Situation:
+        below = [call.tool_use_id for call in self._run.record.waiting(self.id)]
+        decided_below = any(call_id in self._run.options.approvals for call_id in below)
+        repeatable = bool(self._tool and self._tool.idempotent)
+        return calls.Situation(self._decision, self._same_run, repeatable, bool(below), decided_below)
+
+    async def _upgrade(self) -> CallStatus:
+        """Give a status to a row that has none. Only the approval rule can tell a pause from a crash there."""
+        run, call = self._run, self._call
+        waits_for: WaitsFor | None = None
+        if self.id not in run.record.histories and self._tool and self._tool.may_pause:
+            try:
+                waits_for = await self._ask_rule() or ("approval" if call.paused_trace_id else None)
+            except Exception as error:
+                if fatal := run.find_fatal(error):
+                    raise fatal from fatal.__cause__
+        if waits_for:
+            run.history.move(self.id, "wait", waits_for=waits_for)
+        elif self._decision is None:
+            run.history.move(self.id, "start")
+        self._call = run.history.open_calls.get(self.id, call)
+        return "waiting" if waits_for else "running"
+
+    def _check_decision(self, status: CallStatus) -> None:
+        decision = self._decision
+        if decision is not None and status != "waiting":
+            raise _Refused("The call does not wait for one. It may have run already.")
+        if isinstance(decision, Approve) and self._call.waits_for == "result":
+            raise _Refused("The call waits for its result. Give Supply(result) or Deny().")
+        if isinstance(decision, Approve) and decision.arguments is not None:
+            try:
+                self._edited = to_text(dict(decision.arguments))
+                self._parse()
+            except (ValueError, CallFailure) as problem:
+                raise _Refused(str(problem)) from ValueError(str(problem))
+
+    def _require_tool(self) -> Callee:
+        if self._tool is None:
+            # A hook may hide tools, so only those that the model has seen are named.
+            shown = self._run.toolbox.shown
+            names = "" if shown is None else f" The tools are: {', '.join(tool.name for tool in shown) or 'none'}."
+            raise CallFailure("unknown_tool", f"There is no tool named {self._call.name[:128]!r}.{names}")
+        return self._tool
+
+    def _parse(self) -> Any:
+        """Afresh for each use, so that what a rule or a failed try does to the arguments goes no further."""
+        try:
+            return self._require_tool().parse(self._arguments)
+        except ValueError as error:
+            raise CallFailure("invalid_arguments", f"Invalid arguments: {error}") from None
+
+    async def _ask_rule(self) -> WaitsFor | None:
+        tool = self._require_tool()
+        return await tool.waits_for(self._parse(), self._run.tool_context(self._call)) if tool.may_pause else None
+
+    async def _consider(self) -> ToolResult | None:
+        """A call that has only been proposed waits, or runs."""
+        run = self._run
+        try:
+            waits_for = await self._ask_rule()
+            if waits_for == "result":
+                # The caller will run it, so guards have their say before the caller sees it.
+                await self._ask_guards()
+        except Exception as error:
+            return await self._finish("run", error)
+        if waits_for is None:
+            return await self._finish("run")
+        run.history.move(self.id, "wait", waits_for=waits_for, paused_trace_id=run.span.trace_id)
+        await run.commit()
+        run.events.call_waits(run.history.open_calls.get(self.id, self._call))
+        return None
+
+    async def _ask_guards(self) -> None:
+        try:
+            await self._run.hooks.call("before_tool", self._as_run())
+        except ToolError as refusal:
+            if self._decision is not None or self._situation().decided_below:
+                raise _Refused(f"A hook refused it: {refusal}") from refusal
+            ran_before = self._call.call_status == "running"
+            raise CallFailure("refused", calls.OUTCOME_UNKNOWN if ran_before else str(refusal)) from None
+
+    def _as_run(self) -> ToolUse:
+        return self._call.replace(content=self._edited) if self._edited else self._call
+
+    async def _finish(self, step: calls.Step, problem: Exception | None = None) -> ToolResult | None:
+        """Get the call's result under its span, let hooks edit it, and record it."""
+        run, call, tool = self._run, self._call, self._tool
+        run.span.link_to(call.paused_trace_id, call.span_id)
+        with ToolSpan(run.span, call, tool.definition if tool else None, tool.kind if tool else "function") as span:
+            if self._decision is not None:
+                span.decided(type(self._decision).__name__.lower(), self._decided_by, self._edited)
+            try:
+                value = await self._outcome(step, span) if problem is None else problem
+            except _Refused as refused:
+                span.fail(refused, "refused")
+                raise
+            except (Exception, SystemExit) as error:
+                value = error
+            if isinstance(value, Paused):
+                span.paused()
+                run.history.move(self.id, "start", paused_trace_id=call.paused_trace_id or run.span.trace_id)
+                return None
+            failed = isinstance(value, BaseException)
+            result = failure_result(run, call, span, value) if failed else to_result(self.id, value)
+            await self._let_hooks_edit(result)
+            items = span.finish(result.items, ends_run=result.output is not None)
+        run_output = None if result.output is None else output_json(call, result.output.value)
+        close_call(run, self.id, items, decided_by=self._decided_by, run_output=run_output)
+        await run.commit()
+        return result
+
+    async def _outcome(self, step: calls.Step, span: ToolSpan) -> Any:
+        decision = self._decision
+        if step == "close as interrupted":
+            raise CallFailure("interrupted", calls.closing_note(self._call))
+        if isinstance(decision, Deny):
+            reason = f" The reason: {decision.reason}" if decision.reason else ""
+            raise CallFailure("denied", f"The user denied this call. It did not run.{reason}")
+        if isinstance(decision, Supply):
+            return decision.result
+        arguments = self._parse()
+        await self._ask_guards()
+        await self._record_running()
+        return await self.invocation.run(self._require_tool(), arguments, self._parse, span)
+
+    async def _record_running(self) -> None:
+        run, before = self._run, self._call
+        run.history.move(self.id, "start", decided_by=self._decided_by, edited_arguments=self._edited)
+        try:
+            await run.commit()
+            if self.invocation.cancelled:
+                raise asyncio.CancelledError
+        except BaseException:
+            if before.call_status != "running":
+                as_it_was = {name: getattr(before, name) for name in calls.RECORDED_FIELDS if name != "call_status"}
+                run.history.move(self.id, "wait" if before.call_status == "waiting" else "propose", **as_it_was)
+            raise
+
+    async def _let_hooks_edit(self, result: ToolResult) -> None:
+        run = self._run
+        if not run.hooks.table["after_tool"]:
+            return
+        # A replayed result has been through the hooks once already.
+        given = copy.deepcopy(result) if self.invocation.substituted else result
+        ran = not result.is_error
+        try:
+            await run.hooks.call("after_tool", self._as_run(), given)
+        except BaseException:
+            can_run_again = run.record.run_id and self._tool and self._tool.idempotent
+            if ran and not can_run_again:
+                withheld = ToolResultText(self.id, calls.WITHHELD, is_error=True)
+                close_call(run, self.id, [withheld])
+            raise
+        if not result.items:
+            result.items.append(ToolResultText(self.id, ""))
