@@ -166,7 +166,7 @@ def test_mistakes_are_named(folder):
 
 async def test_shutdown_drains_runs_and_flushes_spans(folder, launch):
     port = free_port()
-    process = launch([*SPANWISE, "serve", "app:agent", "--port", port], port, cwd=folder)
+    process = launch([*SPANWISE, "serve", "app:agent", "--port", port, "--approver", "caller"], port, cwd=folder)
     async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=30) as client:
         both = asyncio.gather(*(client.post(path, json={"message": "nap"}) for path in ("/v1/chat", "/v1/chat/stream")))
         await eventually(

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -15,7 +15,7 @@ from spanwise.agent import Agent
 from spanwise.commands.chat import cli, printable
 from spanwise.errors import AgentError, import_extra
 from spanwise.models import Model, chat_completions_model, resolve_model
-from spanwise.stores import DiskStore, RedisStore
+from spanwise.stores import DiskStore, RedisStore, check_usable
 from spanwise.tracing import configure_tracing, flush_tracing
 from spanwise.tracing.configure import DEFAULT_DIRECTORY
 
@@ -118,7 +118,13 @@ def chat(agent: str | None) -> None:
 @_agent_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs SPANWISE_TOKEN.")
 @click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
-@click.option("--store", envvar="SPANWISE_STORE", show_envvar=True, help="A folder or redis:// URL for conversations.")
+@click.option(
+    "--store",
+    envvar="SPANWISE_STORE",
+    show_envvar=True,
+    help="A folder or redis:// URL for conversations.  [default: .spanwise]",
+)
+@click.option("--approver", type=click.Choice(["caller"]), help="Let the client that chats decide pending calls.")
 @click.option("--allow-origin", multiple=True, metavar="ORIGIN", help="Let pages from this origin call the service.")
 @click.option("--timeout", default=600.0, show_default=True, help="Seconds that one run may take.")
 @click.option("--allow-unauthenticated", is_flag=True, help="Serve another address with no token.")
@@ -127,6 +133,7 @@ def serve(
     host: str,
     port: int,
     store: str | None,
+    approver: Literal["caller"] | None,
     allow_origin: tuple[str, ...],
     timeout: float,
     allow_unauthenticated: bool,
@@ -148,7 +155,12 @@ def serve(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("spanwise.service").setLevel(logging.INFO)
     try:
-        app = create_app(loaded, store=opened, token=token, allowed_origins=allow_origin, timeout=timeout)
-    except ValueError as error:
+        if opened:
+            # The app checks too, but its server would answer with a stack trace.
+            asyncio.run(check_usable(opened))
+        app = create_app(
+            loaded, approver=approver, store=opened, token=token, allowed_origins=allow_origin, timeout=timeout
+        )
+    except (ConnectionError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     uvicorn.run(app, host=host, port=port, access_log=False, timeout_graceful_shutdown=timeout + 5)

@@ -1,11 +1,10 @@
 """The routes."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from typing import Annotated, Any
-from uuid import UUID
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,17 +14,21 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from spanwise.agent import Agent, Budget
-from spanwise.agent.model_calls import label
+from spanwise.conversation_ids import new_secret_id
+from spanwise.core.model_calls import label
 from spanwise.middleware import Conversation
+from spanwise.service.access import CALLER, Access
 from spanwise.service.exchange import Exchange
+from spanwise.service.gate import Gate
 from spanwise.service.guard import Guard
-from spanwise.service.problems import MEDIA_TYPE, Refusal, to_response
+from spanwise.service.problems import MEDIA_TYPE, to_response
 from spanwise.service.schemas import ChatRequest, ChatResponse, Health, Problem
-from spanwise.stores import LockingStore, MemoryStore
+from spanwise.stores import DiskStore, LockingStore, check_usable
 from spanwise.tools.toolset import held_open
 from spanwise.tracing import flush_tracing
+from spanwise.tracing.run_spans import hiding_attributes
 
-_MEMORY_BYTES = 256_000_000
+DEFAULT_STORE = ".spanwise"
 _STREAM_DESCRIPTION = "Frames: `token`, `tool_call`, `tool_result` and `discard`, then one `done` or `error`."
 
 
@@ -38,6 +41,8 @@ def create_app(
     deps: Callable[..., Any] | None = None,
     *,
     owner: Callable[..., Any] | None = None,
+    approver: Callable[..., Any] | Literal["caller"] | None = None,
+    owner_deps: Callable[[str], Any] | None = None,
     store: LockingStore | None = None,
     token: str | None = None,
     allowed_origins: Collection[str] = (),
@@ -47,23 +52,43 @@ def create_app(
     max_body_bytes: int = 1_000_000,
     max_runs: int = 1000,
 ) -> FastAPI:
-    """`deps` is a FastAPI dependency, whose value becomes each run's deps.
+    """An agent as a FastAPI app, to run with uvicorn or to mount in an app of your own.
 
-    `owner` is one that names the caller. Nobody else can then continue their conversations.
-
-    Conversations go to the agent's own Conversation middleware, or else to `store`, or else to bounded memory.
+    Args:
+        deps: A FastAPI dependency, whose value becomes each run's deps.
+        owner: A dependency that gives the caller's id. Only they can then continue their conversations.
+        approver: Who decides calls that need approval: a dependency that gives an approver's id or None, or "caller"
+            for the client that chats. An agent that can ask for approval needs it.
+        owner_deps: A function of an owner's id, sync or async. It gives the deps of a run that an approver continues
+            in that owner's conversation, which must not go on with the approver's own.
+        store: For conversations, unless the agent has its own `Conversation`. By default, the folder `.spanwise/`.
+        token: A bearer token that every request must carry.
+        allowed_origins: Web pages that may call the service, such as "https://app.example".
+        budget: For each run.
+        timeout: Seconds that one run may take.
+        keep_alive: Seconds between the comments that keep a quiet stream open.
+        max_body_bytes: The largest request.
+        max_runs: How many runs may be in progress at once.
     """
     if token == "" or isinstance(allowed_origins, str) or "*" in allowed_origins:
         raise ValueError("The token must not be empty, and allowed origins must be listed one by one, without *.")
+    limits = {"timeout": timeout, "keep_alive": keep_alive, "max_body_bytes": max_body_bytes, "max_runs": max_runs}
+    for name, limit in limits.items():
+        if not limit > 0:
+            raise ValueError(f"{name} must be above 0.")
+    if not isinstance(budget, Budget | None):
+        raise TypeError("budget must be a Budget.")
+    access = Access(agent, deps, owner, approver, owner_deps)
     conversations = next((one for one in agent.middleware if isinstance(one, Conversation)), None)
     if conversations is None:
-        conversations = Conversation(store or MemoryStore(_MEMORY_BYTES), wait=10)
+        conversations = Conversation(_default_store() if store is None else store, wait=10)
         agent = agent.with_middleware(conversations)
     elif store is not None:
         raise ValueError("The agent has its own Conversation middleware. Give the store there or here, not both.")
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        await check_usable(conversations.store)
         async with agent:
             yield
         await asyncio.to_thread(flush_tracing)
@@ -92,26 +117,30 @@ def create_app(
         request: Request,
         run_deps: Annotated[Any, Depends(deps or _nothing)],
         caller: Annotated[Any, Depends(owner or _nothing)],
+        approver_id: Annotated[Any, Depends(approver if callable(approver) else _nothing)],
     ) -> Exchange:
-        if not isinstance(caller, str | int | UUID | None):
-            raise TypeError("The owner dependency must give a string, a number or a UUID.")
-        conversation_id, whose = body.conversation_id, "" if caller is None else str(caller)
+        who = access.identify(caller, approver_id, run_deps)
+        decisions = access.decisions(who, body)
+        conversation_id = body.conversation_id
         if conversation_id is None:
-            await conversations.claim(conversation_id := secrets.token_hex(16), whose)
-        elif not await conversations.belongs_to(conversation_id, whose):
-            raise Refusal(
-                404, "conversation_not_found", "There is no such conversation. Leave the id out to start one."
-            )
+            conversation_id, whose = new_secret_id(), who.id
+            await conversations.claim(conversation_id, whose)
+        else:
+            whose = access.require_entry(who, await conversations.owner(conversation_id), body)
         state = request.scope["state"]
         state["conversation_id"] = conversation_id
-        stream = agent.stream(
+        gate = Gate(whose, body.message is not None, list(body.results), message_overrules=approver == CALLER)
+        stream = agent.with_middleware(gate, after=conversations).stream(
             body.message or (),
-            deps=run_deps,
-            conversation_id=state["conversation_id"],
-            approvals=body.approvals,
+            deps=await access.deps_in(whose, who),
+            conversation_id=conversation_id,
+            approvals=decisions,
             budget=budget,
+            attributes=hiding_attributes(conversation_id),
         )
-        return Exchange(agent, stream, state, timeout)
+        exchange = Exchange(agent, stream, gate, state, timeout)
+        await exchange.admit()
+        return exchange
 
     problems: dict[int | str, Any] = {"default": {"description": "A problem", "model": Problem}}
 
@@ -150,6 +179,17 @@ def create_app(
 
     _correct_openapi(app, needs_token=token is not None)
     return app
+
+
+def _default_store() -> DiskStore:
+    """Made now, so that a folder which cannot be written is refused even in a mounted app, which has no start-up."""
+    folder = Path(DEFAULT_STORE).absolute()
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise ValueError(f"Conversations cannot be kept in {folder}: {error.strerror}. Give another store.") from None
+    return DiskStore(folder)
 
 
 def _correct_openapi(app: FastAPI, *, needs_token: bool) -> None:

@@ -8,13 +8,12 @@ from typing import Any
 
 from starlette.types import Receive
 
-from spanwise.agent import Agent, RunStream
-from spanwise.agent.output import OUTPUT_TOOL
-from spanwise.agent.tool_calls import UNEXPECTED_FAILURE
+from spanwise.agent import Agent, RunResult, RunStream
 from spanwise.events import Event, ToolResultFileEvent, ToolResultTextEvent, ToolUseEvent
-from spanwise.items import ResultItem, ToolResultFile, ToolResultText, ToolUse, to_json
+from spanwise.items import ResultItem, ToolResultFile, ToolUse, to_json
+from spanwise.service.gate import Gate
 from spanwise.service.problems import Refusal, to_problem
-from spanwise.service.schemas import Call, ChatResponse, FinishedCall
+from spanwise.service.schemas import Call, ChatResponse, FinishedCall, PendingCall
 
 
 def _frame(event: str, fields: dict[str, Any]) -> bytes:
@@ -25,15 +24,24 @@ def _frame(event: str, fields: dict[str, Any]) -> bytes:
 def _outcome(result: ResultItem | ToolResultTextEvent | ToolResultFileEvent) -> tuple[str, bool]:
     if isinstance(result, ToolResultFile | ToolResultFileEvent):
         return f"({result.kind} file)", True
-    unexpected = result.is_error and result.content.startswith(UNEXPECTED_FAILURE)
-    return "The tool failed." if unexpected else result.content, not result.is_error
+    return "The tool failed." if result.crashed else result.content, not result.is_error
 
 
 class Exchange:
-    def __init__(self, agent: Agent[Any], stream: RunStream[Any], state: dict[str, Any], timeout: float) -> None:
-        self._agent, self._stream, self._state, self._timeout = agent, stream, state, timeout
+    def __init__(
+        self, agent: Agent[Any], stream: RunStream[Any], gate: Gate, state: dict[str, Any], timeout: float
+    ) -> None:
+        self._agent, self._stream, self._gate, self._state, self._timeout = agent, stream, gate, state, timeout
         self._shown: list[str] = []
-        self._names: dict[str, str] = {}
+        self._calls: dict[str, ToolUse | ToolUseEvent] = {}
+
+    async def admit(self) -> None:
+        """Start the run, and raise if it is turned away. That gives a stream a real status before its first frame."""
+        await self._stream.__aenter__()
+        await self._gate.decided.wait()
+        if not self._gate.admitted:
+            async for _ in self._stream:
+                pass
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
@@ -43,6 +51,8 @@ class Exchange:
                 yield
         finally:
             timer.cancel()
+            # For an error to say what ran before it.
+            self._state["tool_calls"] = self._gate.result and self._finished_calls(self._gate.result)
 
     async def respond(self, receive: Receive) -> ChatResponse:
         # The body has been read, so the next message is the disconnect.
@@ -86,51 +96,58 @@ class Exchange:
             yield from self._discard("attempt_failed")
         elif event.type == "tool_use":
             yield from self._discard("tool_call")
-            self._names[event.tool_use_id] = event.name
-            if event.name != OUTPUT_TOOL:
+            self._calls[event.tool_use_id] = event
+            if not event.is_answer:
                 yield _frame("tool_call", self._call(event).model_dump(mode="json"))
         elif isinstance(event, ToolResultTextEvent | ToolResultFileEvent):
-            if event.tool_use_id not in self._names:
-                self._names |= {
-                    call.tool_use_id: call.name for call in self._stream.history if isinstance(call, ToolUse)
-                }
-            (text, ok), name = _outcome(event), self._names[event.tool_use_id]
-            if name != OUTPUT_TOOL:
-                yield _frame("tool_result", {"id": event.tool_use_id, "name": name, "result": text, "ok": ok})
+            if event.tool_use_id not in self._calls:
+                self._calls |= {call.tool_use_id: call for call in self._stream.history if isinstance(call, ToolUse)}
+            call = self._calls.get(event.tool_use_id)
+            if call and not call.is_answer:
+                text, ok = _outcome(event)
+                yield _frame("tool_result", {"id": event.tool_use_id, "name": call.name, "result": text, "ok": ok})
 
     def _call(self, call: ToolUse | ToolUseEvent) -> Call:
         # A sub-agent's tool is not in the index, so a pending call of one shows its arguments as written.
         tool = None if call.parent_call_id else self._agent.tool_index.get(call.name)
+        text = getattr(call, "edited_arguments", None) or call.content
         try:
-            arguments = tool.to_json_value(tool.parse(call.content)) if tool else json.loads(call.content)
+            arguments = tool.to_json_value(tool.parse(text)) if tool else json.loads(text)
+            # Raises for what a response cannot carry, such as very deep nesting or half a character.
+            Call(id="", name="", input=[[arguments]]).model_dump_json()
         except Exception:
-            arguments = call.content
+            arguments = text
         return Call(id=call.tool_use_id, name=call.name, input=arguments)
 
     def _response(self) -> ChatResponse:
         if self._stream.cancelled:
             raise Refusal(504, "timeout", f"The run took more than {self._timeout:g} s.")
         result = self._stream.result
-        calls = {item.tool_use_id: item for item in result.history if isinstance(item, ToolUse)}
-        outcomes: dict[str, list[tuple[str, bool]]] = {}
-        for item in result.new_items:
-            if isinstance(item, ToolResultText | ToolResultFile) and item.parent_call_id is None:
-                outcomes.setdefault(item.tool_use_id, []).append(_outcome(item))
         return ChatResponse(
             answer=result.output_text,
             conversation_id=self._state["conversation_id"],
             finish_reason=result.finish_reason,
             iterations=result.turns,
-            tool_calls=[
-                FinishedCall(
-                    **dict(self._call(calls[call_id])),
-                    result="\n".join(text for text, _ in parts),
-                    ok=all(ok for _, ok in parts),
-                )
-                for call_id, parts in outcomes.items()
-                if calls[call_id].name != OUTPUT_TOOL
+            tool_calls=self._state["tool_calls"],
+            pending=[
+                PendingCall(**dict(self._call(call)), waits_for=call.waits_for or "approval") for call in result.pending
             ],
-            pending=list(map(self._call, result.pending)),
             usage=result.usage,
             trace_id=result.trace_id,
         )
+
+    def _finished_calls(self, result: RunResult[Any]) -> list[FinishedCall]:
+        calls = {item.tool_use_id: item for item in result.history if isinstance(item, ToolUse)}
+        outcomes: dict[str, list[tuple[str, bool]]] = {}
+        for item in result.new_items:
+            if isinstance(item, ResultItem) and item.parent_call_id is None and item.tool_use_id in calls:
+                outcomes.setdefault(item.tool_use_id, []).append(_outcome(item))
+        return [
+            FinishedCall(
+                **dict(self._call(calls[call_id])),
+                result="\n".join(text for text, _ in parts),
+                ok=all(ok for _, ok in parts),
+            )
+            for call_id, parts in outcomes.items()
+            if not calls[call_id].is_answer
+        ]

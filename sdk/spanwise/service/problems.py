@@ -13,6 +13,7 @@ from starlette.responses import Response
 from spanwise.errors import (
     ApprovalError,
     BudgetError,
+    ContextOverflowError,
     ConversationBusyError,
     MaxTurnsError,
     ModelError,
@@ -26,10 +27,15 @@ logger = logging.getLogger("spanwise.service")
 
 _AGENT_ERRORS: dict[type[Exception], tuple[int, str, str]] = {
     ModelError: (502, "model_error", "No model answered."),
+    ContextOverflowError: (
+        422,
+        "context_overflow",
+        "The conversation does not fit the model. Send less or start a new one; the agent may need a Compactor.",
+    ),
     MaxTurnsError: (422, "max_turns", "The agent gave no answer within its limit of turns."),
     OutputError: (502, "invalid_output", "The model gave no valid answer."),
     BudgetError: (422, "budget_exceeded", "The run reached its budget."),
-    ApprovalError: (409, "not_pending", "No such call waits for approval. It may be decided already."),
+    ApprovalError: (409, "not_pending", "No such call waits for this decision. It may be decided already."),
     ConversationBusyError: (409, "conversation_busy", "Another request is using this conversation."),
 }
 
@@ -52,6 +58,10 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, HTTPException):
         code = "invalid_request" if error.status_code == 400 else HTTPStatus(error.status_code).name.lower()
         return Refusal(error.status_code, code, str(error.detail), error.headers)
+    if isinstance(error.__cause__, Refusal):
+        return error.__cause__
+    if isinstance(error, ApprovalError) and isinstance(error.__cause__, ValueError):
+        return Refusal(422, "invalid_arguments", str(error.__cause__))
     if isinstance(error.__cause__, ToolError):
         return Refusal(422, "refused", str(error.__cause__))
     return Refusal(*_AGENT_ERRORS.get(type(error), (500, "internal_error", "Something went wrong on the server.")))
@@ -77,6 +87,7 @@ def to_problem(error: Exception, state: Mapping[str, Any]) -> Problem:
         detail=refusal.detail,
         request_id=state["request_id"],
         conversation_id=state.get("conversation_id"),
+        tool_calls=state.get("tool_calls") or None,
         errors=list(map(_field_error, error.errors()[:20])) if isinstance(error, RequestValidationError) else None,
     )
 

@@ -4,23 +4,41 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
+from spanwise.items import WaitsFor
 from spanwise.usage import Usage
+
+
+class Verdict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    approved: StrictBool
+    arguments: dict[str, Any] | None = Field(None, description="With an approval: run the call with these instead.")
+    reason: str | None = Field(None, description="With a denial: why, for the model to read.")
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if (self.reason if self.approved else self.arguments) is not None:
+            raise ValueError("arguments go with an approval, and a reason with a denial")
+        return self
 
 
 class ChatRequest(BaseModel):
     # So that a client which sends history or instructions hears that it cannot.
     model_config = ConfigDict(extra="forbid")
 
-    message: str | None = Field(None, pattern=r"\S", description="Required, unless the request only decides calls.")
+    message: str | None = Field(None, pattern=r"\S", description="Without one, the conversation goes on as it stands.")
     conversation_id: str | None = Field(None, max_length=100, description="From an earlier response.")
-    approvals: dict[str, StrictBool] = Field({}, description="Decisions on `pending` calls, by id.")
+    approvals: dict[str, StrictBool | Verdict] = Field({}, description="Decisions on `pending` calls, by id.")
+    results: dict[str, Any] = Field({}, description="Results of `pending` calls of external tools, by id.")
 
     @model_validator(mode="after")
     def _has_something_to_do(self) -> Self:
-        if self.approvals and self.conversation_id is None:
-            raise ValueError("conversation_id: required with approvals")
-        if self.message is None and not self.approvals:
+        if (self.approvals or self.results) and self.conversation_id is None:
+            raise ValueError("conversation_id: required with approvals and results")
+        if self.message is None and self.conversation_id is None:
             raise ValueError("message: required")
+        if self.approvals.keys() & self.results.keys():
+            raise ValueError("results: a call takes a decision or a result, and not both")
         return self
 
 
@@ -28,6 +46,10 @@ class Call(BaseModel):
     id: str
     name: str
     input: Any = Field(description="The validated arguments, or the model's own text if they were invalid.")
+
+
+class PendingCall(Call):
+    waits_for: WaitsFor
 
 
 class FinishedCall(Call):
@@ -41,7 +63,7 @@ class ChatResponse(BaseModel):
     finish_reason: str
     iterations: int
     tool_calls: list[FinishedCall]
-    pending: list[Call] = Field(description="Calls that wait for approval.")
+    pending: list[PendingCall] = Field(description="Calls that wait for a decision or a result.")
     usage: Usage
     trace_id: str | None
 
@@ -68,3 +90,4 @@ class Problem(BaseModel):
     request_id: str
     conversation_id: str | None = None
     errors: list[FieldError] | None = None
+    tool_calls: list[FinishedCall] | None = Field(default=None, description="Calls that ended before the failure.")

@@ -1,12 +1,8 @@
 import asyncio
-import json
 import logging
-from contextlib import AsyncExitStack
 
-import httpx
 import jsonschema
 import pytest
-import uvicorn
 from fastapi import FastAPI, Header
 
 from spanwise import Agent, Conversation, MemoryStore, ModelFailure, RunContext, ToolError, tool
@@ -14,53 +10,9 @@ from spanwise.commands.starter import starter_agent
 from spanwise.service import create_app
 from spanwise.testing import Reply, ScriptedModel, call
 from tests.models.routes import make_model
-from tests.support.server import Status, eventually, free_port
+from tests.service.responses import frames, problem, reassemble
+from tests.support.server import Status, eventually
 from tests.support.wire import Answer
-
-
-@pytest.fixture
-async def serve():
-    """Serves an app on a real socket, and gives a client for it."""
-    async with AsyncExitStack() as stack:
-
-        async def start(app):
-            port = free_port()
-            server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, access_log=False))
-            task = asyncio.create_task(server._serve())
-
-            async def stop():
-                server.should_exit = server.force_exit = True
-                await task
-                await server.lifespan.shutdown()
-
-            stack.push_async_callback(stop)
-            await eventually(lambda: server.started)
-            return await stack.enter_async_context(httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=30))
-
-        yield start
-
-
-def frames(response):
-    assert response.status_code == 200 and response.headers["content-type"].startswith("text/event-stream")
-    blocks = [block.split("\n") for block in response.text.split("\n\n") if block.startswith("event")]
-    found = [(event.removeprefix("event: "), json.loads(data.removeprefix("data: "))) for event, data in blocks]
-    assert [name for name, _ in found if name in ("done", "error")] == [found[-1][0]]
-    return found
-
-
-def reassemble(found):
-    text = ""
-    for name, data in found:
-        text = text + data["text"] if name == "token" else "" if name == "discard" else text
-    return text
-
-
-def problem(response, status, code):
-    body = response.json()
-    assert (response.status_code, body["status"], body["code"]) == (status, status, code)
-    assert response.headers["content-type"] == "application/problem+json"
-    assert body["request_id"] == response.headers["x-request-id"]
-    return body
 
 
 @pytest.mark.parametrize(
@@ -230,7 +182,9 @@ async def test_approvals_and_the_openapi_document(serve):
     async def pay(amount: int):
         paid.append(amount)
 
-    client = await serve(create_app(Agent(ScriptedModel([call("pay", amount="5"), "Paid."]), tools=[pay])))
+    client = await serve(
+        create_app(Agent(ScriptedModel([call("pay", amount="5"), "Paid."]), tools=[pay]), approver="caller")
+    )
     first = await client.post("/v1/chat", json={"message": "Pay."})
     (pending,) = first.json()["pending"]
     assert (first.json()["finish_reason"], pending["input"], paid) == ("approval", {"amount": 5}, [])
