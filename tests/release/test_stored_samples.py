@@ -44,6 +44,8 @@ async def test_a_history_paused_two_agents_deep_resumes(sample):
 async def test_a_conversation_paused_two_agents_deep_resumes(store, name):
     conversations, done = Conversation(store), []
     assert await conversations.load(name) == load_history((SAMPLES / "paused-history.json").read_bytes())
+    waiting = await conversations.pending()
+    assert waiting.keys() == {"paused", "paused-traced"} and [call.tool_use_id for call in waiting[name]] == [ANN, BOB]
     agent = payroll(done.append, [conversations])
     first = await agent.run(conversation_id=name, approvals={ANN: True})
     assert [call.tool_use_id for call in first.pending] == [BOB]
