@@ -1,0 +1,144 @@
+"""Conversations on every store, when the store loses data or a second writer comes."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import aiohttp
+import pytest
+
+from spanwise import Agent, Conversation, ConversationBusyError, DiskStore, MemoryStore, RedisStore, tool
+from spanwise.testing import ScriptedModel, call
+from tests.support.checks import results
+from tests.support.server import free_port
+from tests.support.stores import OwnStore, redis_server
+
+KEY = "conversations/c.jsonl"
+
+
+class Encrypted(DiskStore):
+    """A user's subclass, which stores other bytes than it is given."""
+
+    async def read(self, key):
+        text = await super().read(key)
+        return text and bytes.fromhex(text).decode()
+
+    async def write(self, key, content):
+        await super().write(key, content.encode().hex())
+
+    async def append(self, key, content):
+        await super().append(key, content.encode().hex())
+
+
+@pytest.fixture(params=["memory", "disk", "own", "subclass", pytest.param("redis", marks=pytest.mark.integration)])
+def store(request, tmp_path):
+    if request.param == "redis":
+        return RedisStore(request.getfixturevalue("redis_url"))
+    makers = {"memory": MemoryStore, "own": OwnStore}
+    return makers.get(request.param, lambda: {"disk": DiskStore, "subclass": Encrypted}[request.param](tmp_path))()
+
+
+def worker(store, during_the_tool):
+    async def work():
+        await during_the_tool()
+        return "hours of wörk"
+
+    def answer(request):
+        return call("work") if request.messages[-1].content == "Work." else "Fine."
+
+    conversations = Conversation(store)
+    return Agent(ScriptedModel(answer), tools=[work], middleware=[conversations]), conversations
+
+
+@pytest.mark.parametrize("kept", [None, 0, 0.3, 0.95])
+async def test_a_log_that_is_rolled_back_or_deleted_in_a_run_is_whole_again(store, kept):
+    async def lose():
+        text = await store.read(KEY)
+        await (store.delete(KEY) if kept is None else store.write(KEY, text[: int(len(text) * kept)]))
+
+    agent, conversations = worker(store, lose)
+    await conversations.claim("c", "ada")
+    await agent.run("Hi", conversation_id="c")
+    result = await agent.run("Work.", conversation_id="c")
+    assert await conversations.load("c") == result.history and len(result.history) == 6
+    assert await conversations.owner("c") == "ada"
+
+
+async def test_a_second_writer_stops_the_run_and_the_log_stays_readable(store):
+    async def intrude():
+        line = '{"version":2,"changes":[{"at":2,"items":[{"type":"input_text","content":"Mine."}]}]}\n'
+        await store.append(KEY, line)
+
+    agent, conversations = worker(store, intrude)
+    with pytest.raises(ConversationBusyError, match="has written") as raised:
+        await agent.run("Work.", conversation_id="c")
+    assert results(raised.value.history) == ["hours of wörk"] and (await conversations.load("c"))[-1].content == "Mine."
+    assert (await agent.run("Hi", conversation_id="c")).output == "Fine."
+
+
+async def test_an_approval_and_a_durable_run(store):
+    conversations = Conversation(store)
+    pay = tool(name="pay", needs_approval=True)(lambda: "paid")
+    agent = Agent(ScriptedModel([call("pay"), "Paid."]), tools=[pay], middleware=[conversations])
+    paused = await agent.run("Pay.", conversation_id="c", run_id="r")
+    assert await conversations.pending() == {"c": paused.pending}
+    result = await agent.run(conversation_id="c", run_id="r", approvals={"call": True})
+    assert await agent.run("Pay.", conversation_id="c", run_id="r") == result and await conversations.pending() == {}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("fault", ["stall", "restart", "rollback", "empty restart"])
+async def test_redis_faults_during_a_tool_lose_no_result(fault, tmp_path):
+    with redis_server(tmp_path) as server:
+
+        async def disturb():
+            if fault == "restart":
+                server.client.save()
+            # Longer than the lease, and than a request may take.
+            stop, seconds, start = (
+                (server.freeze, 11, server.thaw) if fault == "stall" else (server.kill, 1, server.start)
+            )
+            stop()
+            threading.Timer(seconds, start).start()
+
+        agent, conversations = worker(RedisStore(server.url), disturb)
+        await agent.run("Hi", conversation_id="c")
+        if fault == "rollback":
+            server.client.save()
+        await agent.run("Hi", conversation_id="c")
+        result = await agent.run("Work.", conversation_id="c")
+        assert await conversations.load("c") == result.history and len(result.history) == 8
+        assert (await agent.run("Hi", conversation_id="c")).output == "Fine."
+        await conversations.delete("c")
+        assert server.client.keys("*value*") == []
+
+
+@pytest.mark.integration
+async def test_a_thousand_chats_at_once_on_redis_all_succeed(redis_url, launch, tmp_path):
+    (tmp_path / "crowd.py").write_text("""
+import asyncio
+from spanwise import Agent
+from spanwise.testing import ScriptedModel, call
+
+everyone = asyncio.Barrier(1000)
+
+async def work():
+    await everyone.wait()
+    return "worked"
+
+agent = Agent(ScriptedModel(lambda request: call("work") if len(request.messages) == 1 else "Done."), tools=[work])
+""")
+    port = free_port()
+    serve = f"ulimit -n 4096; exec {sys.executable} -m spanwise serve crowd:agent --port {port} --store {redis_url}"
+    launch(["bash", "-c", serve], port, cwd=tmp_path, stderr=subprocess.DEVNULL)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
+
+        async def chat():
+            async with client.post(f"http://127.0.0.1:{port}/v1/chat", json={"message": "Go."}) as response:
+                assert response.status == 200
+                return (await response.json())["conversation_id"]
+
+        ids = await asyncio.gather(*(chat() for _ in range(1000)))
+    conversations = Conversation(RedisStore(redis_url))
+    assert [results(await conversations.load(one)) for one in ids] == [["worked"]] * 1000
