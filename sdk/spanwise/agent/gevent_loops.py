@@ -6,9 +6,10 @@ ours is hidden whenever its greenlet gives way to gevent's hub, and shown again 
 """
 
 import asyncio
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gevent  # type: ignore[import-untyped]
@@ -35,10 +36,35 @@ class _YieldingSelector(_SystemSelector):  # type: ignore[misc]
         return super().select(0)
 
 
+class _YieldingChildWatcher:
+    """Waits for a subprocess, such as an MCP server, through gevent's `os.waitpid`.
+
+    Where there is no pidfd, as on macOS, Python 3.14 uses `os.waitid`. gevent leaves that one blocking, so it would
+    stop every greenlet for as long as the subprocess lives.
+    """
+
+    def add_child_handler(self, pid: int, callback: Callable[..., None], *arguments: Any) -> None:
+        loop = asyncio.get_running_loop()
+
+        def wait() -> None:
+            exit_code = 255  # What asyncio reports when someone else has collected the status.
+            with suppress(ChildProcessError):
+                exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(callback, pid, exit_code, *arguments)
+
+        gevent.spawn(wait)
+
+
 def new_loop() -> asyncio.AbstractEventLoop:
+    """A loop that never keeps other greenlets waiting while it has nothing to do."""
     # Windows has only select(), which gevent has patched.
     selector = _YieldingSelector() if hasattr(_SystemSelector, "fileno") else _SystemSelector()
-    return asyncio.SelectorEventLoop(selector)
+    loop = asyncio.SelectorEventLoop(selector)
+    # asyncio offers no public way to choose the watcher.
+    if hasattr(loop, "_watcher"):
+        loop._watcher = _YieldingChildWatcher()
+    return loop
 
 
 class _ThreadState(NamedTuple):
