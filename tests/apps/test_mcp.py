@@ -16,12 +16,15 @@ COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 @pytest.fixture(params=["stdio", "http"])
 def connect(request, launch):
     """Starts the server, if it is one that we must start, and gives the options that reach it."""
-    port = free_port()
+    port, started = free_port(), []
 
     def start():
         if request.param == "stdio":
             return {"command": COMMAND, "env": {"TEAM": "blue"}}
-        launch([*COMMAND, port], port)
+        # A server that is dying may still listen, and would pass for its successor.
+        for earlier in started:
+            earlier.wait()
+        started.append(launch([*COMMAND, port], port))
         return {"url": f"http://127.0.0.1:{port}/mcp", "headers": {"x-team": "blue"}}
 
     return start
