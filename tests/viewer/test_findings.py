@@ -135,4 +135,4 @@ def test_a_pause_points_at_the_agent_that_asked(save):
     for name in ("planner", "scout"):
         set_attributes(recording.named(f"invoke_agent {name}")[0], {"gen_ai.response.finish_reasons": ["approval"]})
     paused = [each["summary"] for each in tree(save(recording))["findings"] if each["kind"] == "paused"]
-    assert paused == ["scout in planner stopped to have a tool call approved"]
+    assert paused == ["scout in planner stopped to wait for a decision or a result"]

@@ -134,6 +134,8 @@ class Facts(Struct, frozen=True, gc=False):
     message_index: int | None = None
     discarded: bool = False
     retries: int = 0
+    decision: str = ""
+    skipped_models: bool = False
 
 
 class Origin(Protocol):

@@ -29,6 +29,8 @@ SPEAKERS = {
     "output_reasoning": "reasoning",
     "context_summary": "summary of earlier turns",
     "tool_use": "call",
+    "provider_tool_use": "provider's call",
+    "provider_tool_result": "provider's result",
     "tool_result_text": "result",
     "tool_result_file": "result file",
 }

@@ -35,7 +35,8 @@ class Finding(Struct):
 
 def findings(conversations: Conversations) -> list[Finding]:
     """The gravest first."""
-    searches = (_failures, _stuck, _cut_off, _retries, _repeated_calls, _context_growth, _paused, _extremes)
+    faults = (_failures, _stuck, _cut_off, _set_aside, _retries, _skipped, _repeated_calls, _context_growth)
+    searches = (*faults, _paused, _decisions, _extremes)
     found = (finding for search in searches for finding in islice(search(conversations), _MOST_OF_A_KIND))
     return sorted(found, key=lambda finding: ("error", "warning", "info").index(finding.severity))
 
@@ -71,6 +72,8 @@ def _failures(conversations: Conversations) -> Iterator[Finding]:
     origins = [node for node in tree.nodes if causes.get(node) is node]
     retried = set(_retried_calls(tree))
     told = [node for node in origins if node in fatal or node in explained or node not in retried]
+    # A denial is somebody's decision, and is told as one.
+    told = [node for node in told if node in fatal or node.span.facts.error_type != "denied"]
     alike: dict[tuple[str, str], list[Node]] = defaultdict(list)
     for node in sorted(told, key=lambda node: node not in fatal):
         alike[where(node), conversations.preview(node)].append(node)
@@ -108,7 +111,35 @@ def _paused(conversations: Conversations) -> Iterator[Finding]:
     callers = {agent.agent for agent in paused}
     for agent in paused:
         if agent not in callers:
-            yield Finding("paused", "info", "Paused", f"{where(agent)} stopped to have a tool call approved", agent)
+            yield Finding(
+                "paused", "info", "Paused", f"{where(agent)} stopped to wait for a decision or a result", agent
+            )
+
+
+def _own(conversations: Conversations, kind: Kind) -> Iterator[Node]:
+    return (node for node in conversations.tree.nodes if node.kind is kind and node.span.facts.from_spanwise)
+
+
+def _decisions(conversations: Conversations) -> Iterator[Finding]:
+    for tool in _own(conversations, Kind.TOOL):
+        if tool.span.facts.decision:
+            outcome = content.decision(conversations.data(tool))
+            yield Finding("decision", "info", "Decision", f"{where(tool)} {text.one_line(outcome, 120)}", tool)
+
+
+def _set_aside(conversations: Conversations) -> Iterator[Finding]:
+    for call in _own(conversations, Kind.MODEL):
+        if call.span.facts.reason == "set_aside" and not call.span.failed:
+            summary = f"{where(call)} refused a request, and answered once notes had replaced some of its items"
+            yield Finding("set_aside", "warning", "Set aside", summary, call)
+
+
+def _skipped(conversations: Conversations) -> Iterator[Finding]:
+    calls = [call for call in _own(conversations, Kind.MODEL) if call.span.facts.skipped_models]
+    if calls:
+        model, _, kind = next(iter(content.skipped_models(conversations.data(calls[0]))), "").rpartition(" ")
+        summary = f"{text.plural(len(calls), 'call')} skipped {text.one_line(model, 60)} after recent failures"
+        yield Finding("skipped", "warning", "Outage", f"{summary} ({text.one_line(kind, 60)})", calls[0])
 
 
 def _retried_calls(tree: Tree) -> Iterator[Node]:

@@ -15,6 +15,8 @@ MAX_NESTING = 64
 _ITEM_FIELDS = {
     "input_file": ("kind", "content"),
     "tool_use": ("tool_use_id", "name", "content"),
+    "provider_tool_use": ("tool_use_id", "name", "content"),
+    "provider_tool_result": ("tool_use_id", "content"),
     "tool_result_text": ("tool_use_id", "content", "is_error"),
     "tool_result_file": ("tool_use_id", "kind", "content"),
 }
@@ -83,6 +85,7 @@ class _Recorder:
             provider=content.provider(data),
             model=call.label,
             reason=call.span.facts.reason or None,
+            skipped=content.skipped_models(data) or None,
             instructions=turn.new_instructions,
             tools=turn.new_tools,
             kept=turn.kept,
@@ -93,7 +96,7 @@ class _Recorder:
             error = _known(kind=failure.type or "unknown", message=failure.message, status=failure.http_status)
             return entry | {"error": error}
         items, finish_reason = turn.exchange.response, content.finish_reason(data)
-        if finish_reason not in ("stop", "tool_call", "length", "content_filter"):
+        if finish_reason not in ("stop", "tool_call", "length", "content_filter", "pause"):
             finish_reason = "tool_call" if any(item.type == "tool_use" for item in items) else "stop"
         usage = _known(**asdict(call.span.usage))
         return entry | {"response": {"items": list(map(_item, items)), "finish_reason": finish_reason, "usage": usage}}

@@ -251,6 +251,23 @@ def is_paused(span: SpanData) -> bool:
     return is_true(span.attributes.get("spanwise.tool.paused"))
 
 
+def decision(span: SpanData) -> str:
+    """What became of a call that waited, in words."""
+    words = {"approve": "was approved", "deny": "was denied", "supply": "was given its result"}
+    decided, by = (as_text(span.attributes.get(f"spanwise.approval.{name}")) for name in ("decision", "by"))
+    edited = is_true(span.attributes.get("spanwise.approval.edited"))
+    return words.get(decided, decided) + (f" by {by}" if by else "") + (", with other arguments" if edited else "")
+
+
+def edited_arguments(span: SpanData) -> str:
+    return as_text(span.attributes.get("spanwise.approval.arguments"))
+
+
+def skipped_models(span: SpanData) -> list[str]:
+    skipped = parsed(span.attributes.get("spanwise.attempt.skipped"))
+    return list(map(as_text, skipped)) if isinstance(skipped, list) else []
+
+
 def last_retry_time(span: SpanData) -> int:
     return max((event.time for event in span.events if event.name == TOOL_RETRY_EVENT), default=span.start)
 

@@ -76,6 +76,8 @@ _IDENTITY = (
     *(key for keys in _LABELS.values() for key in keys),
     "error.type",
     "spanwise.attempt.reason",
+    "spanwise.attempt.skipped",
+    "spanwise.approval.decision",
     "spanwise.cancelled",
     "spanwise.message.index",
     "spanwise.message.discarded",
@@ -137,6 +139,8 @@ def _facts(name: str, retries: int, *identity: Attribute) -> Facts:
         message_index=None if index is None else int(index),
         discarded=is_true(attributes.get("spanwise.message.discarded")),
         retries=retries,
+        decision=str(attributes.get("spanwise.approval.decision") or ""),
+        skipped_models="spanwise.attempt.skipped" in attributes,
     )
 
 

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent_trace.text import as_text, parsed
 
@@ -81,7 +82,15 @@ def _listed(value: Any) -> list[Any]:
 
 def _part(part: Any, text_type: str) -> Item:
     match part:
-        case {"type": "tool_call" | "tool_use" | "server_tool_call"}:
+        case {"type": "server_tool_call"}:
+            details = part.get("server_tool_call", part)
+            arguments = details.get("arguments", details) if isinstance(details, dict) else details
+            return replace(_call(part.get("id"), part.get("name"), arguments), type="provider_tool_use")
+        case {"type": "server_tool_call_response"}:
+            details = part.get("server_tool_call_response")
+            found = details.get("content", details) if isinstance(details, dict) else details
+            return Item("provider_tool_result", as_text(found), as_text(part.get("id")))
+        case {"type": "tool_call" | "tool_use"}:
             return _call(part.get("id"), part.get("name"), part.get("arguments", part.get("input")))
         case {"toolUse": dict(call)}:
             return _call(call.get("toolUseId"), call.get("name"), call.get("input"))

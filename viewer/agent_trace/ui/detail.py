@@ -112,6 +112,11 @@ def _tool(conversations: Conversations, tool: Node) -> Iterator[Block]:
     call = conversations.tool_call(tool)
     yield from _section("Arguments")
     yield Block(HOW_TO_CAPTURE, "muted") if call.arguments is None else _quoted(text.pretty(call.arguments), "tool")
+    if tool.span.facts.decision:
+        data = conversations.data(tool)
+        yield from _section("Decision", text.one_line(content.decision(data).removeprefix("was ")))
+        if edited := content.edited_arguments(data):
+            yield _quoted(text.pretty(edited), "tool")
     if call.result:
         yield from _section("Result")
         for item in call.result:
