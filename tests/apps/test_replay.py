@@ -9,14 +9,19 @@ from pydantic import BaseModel
 
 from spanwise import (
     Agent,
+    Approve,
     Compactor,
+    Deny,
     File,
     InputFile,
     InputText,
     McpTools,
+    ModelFailure,
     ModelOutput,
     RetryStrategy,
+    Supply,
     ToolError,
+    external_tool,
     register_global_tracer,
     tool,
     with_trace,
@@ -281,3 +286,41 @@ async def test_edited_results_string_outputs_and_long_parallel_runs_replay(recor
     with replay(path):
         replayed = await run([])
     assert (replayed.output, replayed.history) == ("42", recorded.history)
+
+
+async def test_a_run_that_skipped_a_model_replays_the_same_way(record, tmp_path, spans):
+    def build():
+        down = ScriptedModel(lambda request: ModelFailure("rate_limit", retry_after=600), name="first")
+        return Agent([down, ScriptedModel(lambda request: "Fine.", name="second")])
+
+    agent = build()
+    _, failed_over = await record(agent.run("Go."))
+    result, skipped = await record(agent.run("Go."))
+    told = agent_trace("tree", tmp_path / "traces", "--trace", result.trace_id).stdout
+    assert "1 call skipped scripted:first after recent failures (rate_limit)" in told
+    for replayed, path, models in ((build(), skipped, ["second"]), (agent, failed_over, ["first", "second"])):
+        spans.clear()
+        with replay(path):
+            assert (await replayed.run("Go.")).output == "Fine."
+        assert [span.name.removeprefix("chat ") for span in spans.named("chat")] == models
+
+
+async def test_decisions_and_set_aside_items_replay_and_show_in_the_viewer(record, tmp_path):
+    paid = []
+
+    def answer(request):
+        if any("forbidden" in item.content for item in request.messages):
+            return ModelFailure("content_filter")
+        calls = [call("pay", amount=900), call("pay", amount=800), call("locate")]
+        return calls if len(request.messages) == 1 else "Done."
+
+    pay = tool(name="pay", needs_approval=True)(lambda amount: paid.append(amount))
+    agent = Agent(ScriptedModel(answer), tools=[pay, external_tool("locate", "Where.", {})])
+    history = (await agent.run("Go.")).history
+    decisions = {"call": Approve({"amount": 5}, by="ada"), "call_2": Deny("No."), "call_3": Supply("forbidden city")}
+    result, path = await record(agent.run(history, approvals=decisions))
+    with replay(path):
+        assert (await agent.run(history, approvals=decisions)).history == result.history and paid == [5]
+    told = agent_trace("tree", tmp_path / "traces", "--trace", result.trace_id).stdout
+    for words in ("approved by ada, with other arguments", "was denied", "was given its result", "notes had replaced"):
+        assert words in told

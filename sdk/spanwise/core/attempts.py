@@ -1,6 +1,8 @@
 """One attempt: one request to one model, and one span."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from spanwise.core.clock import AttemptClock
 from spanwise.core.draft import Draft
@@ -14,8 +16,16 @@ from spanwise.tracing.run_spans import ModelSpan
 from spanwise.usage import UNREPORTED, Usage
 
 
+class AttemptDetails(NamedTuple):
+    number: int
+    reason: str
+    # The outages for which the call has skipped other models.
+    skipped: Iterable[ModelFailure]
+    first_token_timeout: float | None
+
+
 async def attempt(
-    run: Run, model: Model, request: ModelRequest, *, number: int, reason: str, streams: bool
+    run: Run, model: Model, request: ModelRequest, details: AttemptDetails, *, streams: bool
 ) -> ModelResponse:
     """Raises ModelFailure, whatever went wrong with the model."""
     strategy, emits = run.spec.retry_strategy, streams and bool(run.events.channels)
@@ -25,15 +35,16 @@ async def attempt(
         model=model.name,
         server=getattr(model, "server", None),
         turn=max(run.progress.turn, 1),
-        attempt=number,
-        reason=reason,
+        attempt=details.number,
+        reason=details.reason,
+        skipped=[f"{outage.model} {outage.kind}" for outage in details.skipped],
         structured=request.output is not None,
     )
     with span:
         span.set_settings(request.temperature, request.max_tokens, request.reasoning_effort)
         span.describe_request(request.instructions, request.messages, request.all_tools)
         draft = Draft(run, span, emits=emits)
-        clock = AttemptClock(run.spec.config.api_timeout, strategy.first_token_timeout, strategy.idle_timeout)
+        clock = AttemptClock(run.spec.config.api_timeout, details.first_token_timeout, strategy.idle_timeout)
         try:
             async with clock:
                 response = await _receive(run, model, request, span, draft, clock)

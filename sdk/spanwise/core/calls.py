@@ -26,6 +26,7 @@ _MOVES: dict[tuple[CallStatus | None, Move], CallStatus] = {
 }
 # The fields of a ToolUse that only a move changes.
 RECORDED_FIELDS = ("call_status", "waits_for", "paused_trace_id", "decided_by", "edited_arguments", "run_output")
+_PROPOSED: dict[str, str | None] = dict.fromkeys(RECORDED_FIELDS) | {"call_status": "proposed"}
 
 NOT_RUN = "The call was interrupted before it began. It did not run."
 OUTCOME_UNKNOWN = "The call was interrupted before it gave a result. Its outcome is unknown."
@@ -39,12 +40,12 @@ def moved(call: ToolUse, move: Move, **recorded: str | None) -> ToolUse:
     """The call after this move. A move that the table lacks is a KeyError, and a fault in the loop."""
     status = _MOVES[call.call_status, move]
     paused_trace_id = None if status == "done" else call.paused_trace_id
-    return call.replace(**{"call_status": status, "waits_for": None, "paused_trace_id": paused_trace_id, **recorded})
+    return call.replace(**{"call_status": status, "waits_for": None, "paused_trace_id": paused_trace_id} | recorded)
 
 
 def proposed(call: ToolUse, tool_use_id: str) -> ToolUse:
     """A call as it joins the history. Nothing that it brings along counts as recorded."""
-    return call.replace(**{**dict.fromkeys(RECORDED_FIELDS), "call_status": "proposed", "tool_use_id": tool_use_id})
+    return call.replace(tool_use_id=tool_use_id, **_PROPOSED)
 
 
 @dataclass(frozen=True, slots=True)

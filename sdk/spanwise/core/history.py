@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from spanwise.core import calls
 from spanwise.core.repair import last_response, repair_earlier_turns
@@ -12,16 +12,19 @@ from spanwise.items import ContextSummary, Item, ToolUse, new_item_id, result_po
 Author = Literal["caller", "model", "tool", "hook", "loop"]
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(NamedTuple):
     """The items `removed`, which began at position `at`, were replaced by the items `added`."""
 
     at: int
     removed: Sequence[Item]
     added: Sequence[Item]
-    # Those of `added` that were not in the history before, even in another version.
-    joined: Sequence[Item]
     author: Author
+
+    @property
+    def joined(self) -> Sequence[Item]:
+        """Those of `added` that were not in the history before, even in another version."""
+        removed_ids = {item.item_id for item in self.removed}
+        return [item for item in self.added if item.item_id not in removed_ids]
 
 
 class History(MutableSequence[Item]):
@@ -39,45 +42,41 @@ class History(MutableSequence[Item]):
         self._visible_from: int | None = 0
         self._turn: _OpenTurn | None = None
 
-    def _splice(self, at: int, count: int, items: Iterable[Item], author: Author) -> list[Item]:
-        removed = self._items[at : at + count]
-        removed_ids = {item.item_id for item in removed}
-        self._item_ids -= removed_ids
-        added = list(map(self._with_unique_id, items))
+    def _splice(self, at: int, count: int, items: Iterable[Item], author: Author) -> None:
+        removed, added = self._items[at : at + count], []
+        for item in removed:
+            self._item_ids.discard(item.item_id)
+        for item in items:
+            added.append(self._take_in(item))
         self._items[at : at + count] = added
-        self._track(at, removed, added)
+        if self._visible_from is not None and at <= self._visible_from:
+            self._visible_from = None
         if self.subscribers:
-            change = Change(at, removed, added, [item for item in added if item.item_id not in removed_ids], author)
+            change = Change(at, removed, added, author)
             for subscriber in self.subscribers:
                 subscriber(change)
-        return added
 
-    def _with_unique_id(self, item: Item) -> Item:
+    def _take_in(self, item: Item) -> Item:
         if item.item_id in self._item_ids:
             item = item.replace(item_id=new_item_id())
         self._item_ids.add(item.item_id)
-        return item
-
-    def _track(self, at: int, removed: Sequence[Item], added: Sequence[Item]) -> None:
-        no_longer_open = {item.tool_use_id for item in removed if isinstance(item, ToolUse)}
-        for item in added:
-            if isinstance(item, ToolUse) and item.call_status != "done":
+        if type(item) is ToolUse:
+            if item.call_status == "done":
+                self.open_calls.pop(item.tool_use_id, None)
+            else:
                 self.open_calls[item.tool_use_id] = item
-                no_longer_open.discard(item.tool_use_id)
-            elif isinstance(item, ContextSummary):
-                self._visible_from = None
-            self.has_set_aside |= item.set_aside is not None
-        for call_id in no_longer_open:
-            self.open_calls.pop(call_id, None)
-        if self._visible_from is not None and at <= self._visible_from:
+        elif type(item) is ContextSummary:
             self._visible_from = None
+        if item.set_aside:
+            self.has_set_aside = True
+        return item
 
     # What the loop writes.
 
-    def add(self, items: Iterable[Item], author: Author) -> list[Item]:
-        """Append the items, and return them as they were stored."""
+    def add(self, items: Iterable[Item], author: Author) -> None:
+        """Append the items."""
         self._turn = None
-        return self._splice(len(self._items), 0, items, author)
+        self._splice(len(self._items), 0, items, author)
 
     def move(self, call_id: str, move: calls.Move, **recorded: str | None) -> None:
         """Change an open call's status. A call that a hook has removed has none to change."""
@@ -85,7 +84,7 @@ class History(MutableSequence[Item]):
         if call is None or position is None:
             return
         moved = calls.moved(call, move, **recorded)
-        if not _same(call, moved):
+        if moved.call_status != call.call_status or not _same(call, moved):
             self._splice(position, 1, [moved], "loop")
 
     def close(self, call_id: str, results: Sequence[Item], author: Author, **recorded: str | None) -> None:
@@ -98,6 +97,10 @@ class History(MutableSequence[Item]):
         earlier_results = bisect_right(turn.answered, call_position)
         turn.answered[earlier_results:earlier_results] = [call_position] * len(results)
         self._splice(turn.results_start + earlier_results, 0, results, author)
+
+    def renew_last(self, items: Sequence[Item]) -> None:
+        """Replace the last items with newer versions of themselves."""
+        self._splice(len(self._items) - len(items), len(items), items, "caller")
 
     def set_aside(self, reasons: Mapping[str, str]) -> None:
         """Mark the items with these ids, so that no later request holds them."""
@@ -116,7 +119,7 @@ class History(MutableSequence[Item]):
         if start + kept_end < max(len(old), len(items)):
             self._turn = None
             self._splice(start, len(old) - kept_end - start, items[start : len(items) - kept_end], author)
-            # Found again, since these items may repeat an id or have a new order.
+            # Found again, since calls may be gone, repeat an id or have a new order.
             self.open_calls = {
                 item.tool_use_id: item for item in old if isinstance(item, ToolUse) and item.call_status != "done"
             }
@@ -243,4 +246,7 @@ class _OpenTurn:
 
 
 def _same(old: Item, new: Item) -> bool:
-    return old is new or (old.item_id == new.item_id and to_row(old) == to_row(new))
+    if old is new or old.item_id != new.item_id:
+        return old is new
+    # A loaded item lacks the fields that have their defaults.
+    return vars(old) == vars(new) if len(vars(old)) == len(vars(new)) else to_row(old) == to_row(new)

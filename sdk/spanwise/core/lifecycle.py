@@ -1,10 +1,10 @@
 """What surrounds the loop: a run's span and scope, how it takes in its input, and how it ends."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from spanwise.core import answers
 from spanwise.core.answers import Answer
@@ -22,6 +22,8 @@ from spanwise.errors import AgentError, ApprovalError, NestingError
 from spanwise.items import Item, ToolUse, encodable
 from spanwise.threads import resolved
 from spanwise.tracing.run_spans import AgentSpan
+
+_Result = TypeVar("_Result")
 
 
 async def execute(run: Run) -> RunResult[Any]:
@@ -68,21 +70,19 @@ class _Lifecycle:
         self._earlier_ids: set[str] | None = None
         self._failure: BaseException | None = None
 
-    @contextmanager
-    def _keeping_failure(self) -> Iterator[None]:
+    async def _keeping_failure(self, step: Awaitable[_Result]) -> _Result | None:
         """The first error is the run's, but a cancel overrules it."""
         try:
-            yield
+            return await step
         except (Exception, asyncio.CancelledError) as error:
             if self._failure is None or not isinstance(error, Exception):
                 self._failure = error
+            return None
 
     async def run_and_report(self) -> RunResult[Any]:
         """after_agent hooks release what they hold, so each one runs whatever happened before it."""
-        run, answer = self._run, None
-        with self._keeping_failure():
-            async with AsyncExitStack() as toolsets:
-                answer = await self._run_to_answer(toolsets)
+        run = self._run
+        answer = await self._keeping_failure(self._run_to_answer())
         rows = await self._record_ending(answer) if self._begun else run.record.rows(run.key)
         if answer is None or self._failure:
             answer = Answer(Ending("error" if isinstance(self._failure, Exception) else "cancelled"))
@@ -92,8 +92,7 @@ class _Lifecycle:
         if run.key is None:
             run.record.end(result.history)
         for middleware in run.hooks.table["after_agent"]:
-            with self._keeping_failure():
-                await run.hooks.call_one(middleware, "after_agent", result)
+            await self._keeping_failure(run.hooks.call_one(middleware, "after_agent", result))
         if (failure := self._failure) is not None:
             if isinstance(failure, AgentError):
                 failure.history, failure.new_items = result.history, result.new_items
@@ -102,7 +101,7 @@ class _Lifecycle:
         run.span.finish(answer.ending.reason, answer.ending.text)
         return result
 
-    async def _run_to_answer(self, toolsets: AsyncExitStack) -> Answer:
+    async def _run_to_answer(self) -> Answer:
         run, spec = self._run, self._run.spec
         if run.scope and run.scope.cancelled:
             raise asyncio.CancelledError
@@ -116,11 +115,17 @@ class _Lifecycle:
             return answers.stored_answer(run, ending)
         for reachable in (spec, *spec.reachable):
             await prepare_models(run, reachable, reachable.models)
-        if spec.toolsets:
+        if not spec.toolsets:
+            return await self._begin_and_take_turns()
+        async with AsyncExitStack() as toolsets:
             run.toolbox = await Toolbox.open(spec, toolsets)
+            return await self._begin_and_take_turns()
+
+    async def _begin_and_take_turns(self) -> Answer:
+        run = self._run
         self._begin()
         await run.commit()
-        instructions = spec.instructions
+        instructions = run.spec.instructions
         if callable(instructions):
             instructions = await resolved(instructions(run.tool_context()))
         return await take_turns(run, encodable(instructions) if instructions else None)
@@ -147,7 +152,7 @@ class _Lifecycle:
         earlier = history.visible()[: -len(new_input) or None]
         traced_input = run.span.record_input(earlier, new_input)
         if new_input and traced_input[0] is not new_input[0]:
-            history.rewrite(history[: -len(new_input)] + traced_input, "caller")
+            history.renew_last(traced_input)
         if goes_on:
             run.span.link_to(progress.trace_id, progress.span_id)
         else:
@@ -178,15 +183,13 @@ class _Lifecycle:
             # Nothing will go on from here, so the calls that do not wait are closed now.
             history.repair_edits()
             close_unfinished(run, [call for call in history.open_calls.values() if not run.record.is_paused(call)])
-        with self._keeping_failure():
-            await run.tell_hooks()
+        await self._keeping_failure(run.tell_hooks())
         rows = run.record.rows(run.key)
         if isinstance(self._failure, Exception) and progress.unanswered:
             # The caller will send this message again, or another one. It stays in the error's history.
             history.rewrite([item for item in history if item.item_id not in progress.unanswered], "loop")
             progress.unanswered, progress.began_after = (), None
-        with self._keeping_failure():
-            await run.record.commit(final=run.key is None)
+        await self._keeping_failure(run.record.commit(final=run.key is None))
         return rows
 
     def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:

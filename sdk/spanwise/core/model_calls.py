@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from spanwise.core.attempts import attempt
+from spanwise.core.attempts import AttemptDetails, attempt
 from spanwise.core.run import Run
 from spanwise.core.spec import Spec
 from spanwise.errors import ContextOverflowError, ModelError, ModelFailure
@@ -43,17 +43,18 @@ async def call_model(
     for_middleware: bool = False,
 ) -> ModelResponse:
     spec, request = run.spec, await build_request()
-    plan = AttemptPlan(spec.retry_strategy, models, run.nest.ruled_out)
+    plan = AttemptPlan(spec.retry_strategy, models, run.nest.ruled_out, spec.state_of)
     number = hook_retries = 0
     while (model := plan.model) is not None:
-        for meter in run.nest.meters:
-            meter.start_call()
-        number += 1
         try:
-            actual = spec.substitute_model(model)
-            return await attempt(run, actual, request, number=number, reason=reason, streams=not for_middleware)
+            response = await _attempt_when_free(run, plan, model, request, number + 1, reason, not for_middleware)
         except ModelFailure as error:
             failure = error
+        else:
+            if response is not None:
+                return response
+            continue
+        number += 1
         failure.model = label(model)
         plan.failures.append(failure)
         reason = "retry"
@@ -72,6 +73,31 @@ async def call_model(
     by_model = plan.last_failures()
     error_class = ContextOverflowError if by_model[0].kind == "context_overflow" else ModelError
     raise error_class(plan.failures, by_model) from plan.failures[-1].__cause__
+
+
+async def _attempt_when_free(
+    run: Run, plan: AttemptPlan, model: Model, request: ModelRequest, number: int, reason: str, streams: bool
+) -> ModelResponse | None:
+    """None if the model is skipped. Its outage may begin while this waits for one of its slots."""
+    state = run.spec.state_of(model)
+    if (slots := state.slots) and not slots.take_if_free():
+        if plan.skip_if_down(about_to_send=False):
+            return None
+        with run.span.waiting_for_slot(label(model)):
+            await slots.take()
+    try:
+        if plan.skip_if_down(about_to_send=True):
+            return None
+        for meter in run.nest.meters:
+            meter.start_call()
+        actual = run.spec.substitute_model(model)
+        details = AttemptDetails(number, reason, plan.skipped.values(), plan.first_token_timeout(actual, request))
+        response = await attempt(run, actual, request, details, streams=streams)
+        state.health.answered()
+        return response
+    finally:
+        if slots:
+            slots.give_back()
 
 
 async def call_for_middleware(

@@ -11,7 +11,7 @@ from spanwise.core.history import Change, History
 from spanwise.core.repair import repair, repair_earlier_turns
 from spanwise.core.state import Progress
 from spanwise.errors import ApprovalError
-from spanwise.items import Item, ToolUse
+from spanwise.items import InputText, Item, ToolUse
 from spanwise.threads import uninterrupted
 
 # Which agent's part of the record: the id of the call that it runs under, or None for the outermost one.
@@ -53,6 +53,9 @@ class Record:
 
     def begin(self, save: Callable[[Commit], Awaitable[object]] | None) -> None:
         """Sort the incoming rows by agent and repair them. Every change from the stored rows on goes to `save`."""
+        if save is None and all(type(row) is InputText and not row.parent_call_id for row in self.histories[None]):
+            self.active = True
+            return
         incoming = _repaired(split_rows(self.histories[None]))
         self._save, self.active = save, True
         stored = split_rows(self.stored or ()) if save else {}
@@ -69,7 +72,8 @@ class Record:
         """Give hooks the flat rows again, sub-agents' included, as they were before `begin`."""
         self.active = False
         self.histories[None].subscribers.clear()
-        self.histories[None].rewrite(rows, "loop")
+        if self.histories[None].open_calls or len(self.histories[None]) != len(rows):
+            self.histories[None].rewrite(rows, "loop")
 
     def open(self, key: str) -> None:
         """Make room for the sub-agent under this call, unless it has rows to go on from."""

@@ -107,14 +107,16 @@ class Run:
 
     def subscribe(self) -> None:
         """From now on the stream, the message spans and on_item hooks hear of each change."""
-        self.history.subscribers.append(self._on_change)
+        if self.events.channels or any(self.hooks.table.values()):
+            self.history.subscribers.append(self._on_change)
 
     def _on_change(self, change: Change) -> None:
         if self.events.channels:
             self.events.report(self.history, change)
         if change.author == "hook":
             self.span.messages.record(change.joined, "added")
-        self.announce(change.joined)
+        if self.hooks.table["on_item"]:
+            self.announce(change.joined)
 
     def announce(self, items: Sequence[Item]) -> None:
         if self.hooks.table["on_item"]:

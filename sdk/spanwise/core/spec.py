@@ -11,6 +11,7 @@ from spanwise.core.hooks import HookTable
 from spanwise.core.output import OutputTool
 from spanwise.items import ToolUse
 from spanwise.models import Model, RetryStrategy
+from spanwise.models.health import ModelState, state_of
 from spanwise.tools import RunContext, Tools
 from spanwise.tools.callee import Callee
 
@@ -57,6 +58,7 @@ class Spec:
     # For replay: applied to every model just before use, and to every call after validation and approval.
     substitute_model: Callable[[Model], Model] = _own_model
     substitute_tool: Callable[[Callee, ToolUse], Callee] = _own_tool
+    state_of: Callable[[Model], ModelState] = state_of
     waits: bool = True
     # For an override to recognise its own runs when others nest in them.
     marks: Mapping[object, Any] = field(default_factory=dict)

@@ -18,6 +18,8 @@ from spanwise.tools.callee import Callee, Paused
 from spanwise.tools.results import to_result, to_text
 from spanwise.tracing.run_spans import ToolSpan
 
+_JUST_PROPOSED = calls.Situation()
+
 
 async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
     """The results of the calls that were closed, by id. Those that wait stay open in the history."""
@@ -94,6 +96,8 @@ class _OpenCall:
             return None
 
     def _situation(self) -> calls.Situation:
+        if self._call.call_status == "proposed" and self._same_run:
+            return _JUST_PROPOSED
         below = [call.tool_use_id for call in self._run.record.waiting(self.id)]
         decided_below = any(call_id in self._run.options.approvals for call_id in below)
         repeatable = bool(self._tool and self._tool.idempotent)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from spanwise.errors import ModelFailure
-from spanwise.models.protocol import Model
+from spanwise.models.health import ModelState
+from spanwise.models.protocol import Model, ModelRequest
 
 Action = Literal["retry-same", "switch-model", "no-retry"]
 
@@ -14,6 +15,8 @@ Action = Literal["retry-same", "switch-model", "no-retry"]
 RuledOut = dict[int, tuple[Model, ModelFailure]]
 
 MAX_WAIT = 60.0
+FIRST_TOKEN_SECONDS = 60
+SILENT_REASONING_SECONDS = 240
 _SETTINGS = {
     "timeout": "on_timeout",
     "rate_limit": "on_rate_limit",
@@ -25,7 +28,21 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class RetryStrategy:
-    """Times are seconds. `idle_timeout` counts from the first token on. `backoff` is the first wait, which doubles."""
+    """What to do when a model fails: `Agent(retry_strategy=RetryStrategy(same_model_retries=1))`. Times are seconds.
+
+    Each `on_...` setting is "retry-same", "switch-model" or "no-retry".
+
+    Args:
+        same_model_retries: How often "retry-same" tries one model again.
+        model_cycles: How often a call goes through the whole list of models.
+        custom_handler: Gets the failure, and returns an action, or None for the default.
+        first_token_timeout: "auto" is a minute, or four for a model that reasons in silence, while there is a
+            fallback to go to. None is no limit.
+        idle_timeout: The longest gap between later tokens.
+        backoff: The first wait before a model is tried again. It doubles.
+        output_repairs: How often an invalid structured answer goes back to the model.
+        cooldown: How long all runs skip a model that has failed three times in a row. 0 never skips one.
+    """
 
     same_model_retries: int = 2
     model_cycles: int = 1
@@ -35,21 +52,31 @@ class RetryStrategy:
     on_server_error: Action = "retry-same"
     on_model_unavailable: Action = "switch-model"
     custom_handler: Callable[[ModelFailure], Action | None] | None = None
-    first_token_timeout: float | None = None
+    first_token_timeout: float | Literal["auto"] | None = "auto"
     idle_timeout: float | None = 180
     backoff: float = 0.5
-    # How often an invalid structured answer goes back to the model.
     output_repairs: int = 2
+    cooldown: float = 30
 
     def __post_init__(self) -> None:
         for name in _SETTINGS.values():
             _require_action(name, getattr(self, name))
-        for name, least in (("same_model_retries", 0), ("model_cycles", 1), ("backoff", 0), ("output_repairs", 0)):
-            if not getattr(self, name) >= least:
-                raise ValueError(f"{name} must be at least {least}.")
-        for name in ("first_token_timeout", "idle_timeout"):
-            if (seconds := getattr(self, name)) is not None and not seconds > 0:
-                raise ValueError(f"{name} must be above 0, or None.")
+        for name, least in (("same_model_retries", 0), ("model_cycles", 1), ("output_repairs", 0)):
+            if not isinstance(count := getattr(self, name), int) or count < least:
+                raise ValueError(f"{name} must be a whole number, at least {least}.")
+        for name in ("backoff", "cooldown"):
+            if not getattr(self, name) >= 0:
+                raise ValueError(f"{name} must be at least 0.")
+        if self.first_token_timeout not in ("auto", None) and not _is_positive(self.first_token_timeout):
+            raise ValueError('first_token_timeout must be above 0, "auto" or None.')
+        if self.idle_timeout is not None and not _is_positive(self.idle_timeout):
+            raise ValueError("idle_timeout must be above 0, or None.")
+        if self.custom_handler is not None and not callable(self.custom_handler):
+            raise TypeError("custom_handler must be a function of the ModelFailure.")
+
+
+def _is_positive(seconds: object) -> bool:
+    return isinstance(seconds, int | float) and seconds > 0
 
 
 def _require_action(source: str, action: object) -> None:
@@ -64,22 +91,65 @@ def is_permanent(failure: ModelFailure) -> bool:
     return failure.kind in ("auth", "quota_exceeded")
 
 
-class AttemptPlan:
-    """Walks one request through the models. `ruled_out` is shared by the whole run."""
+def is_transient(failure: ModelFailure) -> bool:
+    """Whether it is an outage, which the same request may get past later."""
+    return failure.kind in _SETTINGS and not is_permanent(failure)
 
-    def __init__(self, strategy: RetryStrategy, models: Sequence[Model], ruled_out: RuledOut) -> None:
-        self._strategy = strategy
+
+class AttemptPlan:
+    """Walks one request through the models. `ruled_out` is shared by the whole run, and a model's health by all."""
+
+    def __init__(
+        self,
+        strategy: RetryStrategy,
+        models: Sequence[Model],
+        ruled_out: RuledOut,
+        state_of: Callable[[Model], ModelState],
+    ) -> None:
+        self._strategy, self._state_of = strategy, state_of
         self._models, self._ruled_out = models, ruled_out
         self._remaining = [model for model in models if id(model) not in ruled_out] * strategy.model_cycles
         self.failures = [ruled_out[id(model)][1] for model in models if id(model) in ruled_out]
-        self.model = self._remaining.pop(0) if self._remaining else None
-        self._retries = 0
+        # The outages for which models were passed over.
+        self.skipped: dict[int, ModelFailure] = {}
+        self._last_resorts: list[Model] = []
         self._failed: dict[int, list[ModelFailure]] = {}
+        self._next_model()
+
+    def _next_model(self) -> None:
+        self._retries = 0
+        self.model = self._remaining.pop(0) if self._remaining else None
+        while self.model is None and self._last_resorts:
+            # Every other model has failed, and a skipped one may be back. It gets one try.
+            model, self._retries = self._last_resorts.pop(0), self._strategy.same_model_retries
+            self.model = None if self._state_of(model).health.is_told_to_wait() else model
+
+    @property
+    def has_fallback(self) -> bool:
+        return any(model is not self.model for model in self._remaining)
+
+    def skip_if_down(self, *, about_to_send: bool) -> bool:
+        """Move on to the next model if this one is known to be down. The last one is never skipped."""
+        model, cooldown = self.model, self._strategy.cooldown
+        if model is None or not (cooldown and self._remaining and self.has_fallback):
+            return False
+        health, own_failures = self._state_of(model).health, len(self._failed.get(id(model), ()))
+        outage = health.outage(cooldown, own_failures, about_to_send=about_to_send)
+        if outage is None:
+            return False
+        if not own_failures and id(model) not in self.skipped:
+            self.failures.append(outage)
+            self._last_resorts.append(model)
+        self.skipped[id(model)] = outage
+        self._next_model()
+        return True
 
     def advance(self, failure: ModelFailure) -> float:
         """Choose the next model, or None to give up. Returns how long to wait first."""
         assert self.model is not None
         self._failed.setdefault(id(self.model), []).append(failure)
+        if is_transient(failure) and self._strategy.cooldown:
+            self._state_of(self.model).health.failed(failure, self._strategy.cooldown)
         action = self._choose(failure)
         if action == "no-retry":
             self.model = None
@@ -89,19 +159,30 @@ class AttemptPlan:
             if is_permanent(failure):
                 self._ruled_out[id(self.model)] = (self.model, failure)
                 self._remaining = [model for model in self._remaining if model is not self.model]
-            self.model = self._remaining.pop(0) if self._remaining else None
-            self._retries = 0
+            self._next_model()
+        while self.skip_if_down(about_to_send=False):
+            pass
         return self._wait(self._failed.get(id(self.model), []))
+
+    def first_token_timeout(self, model: Model, request: ModelRequest) -> float | None:
+        setting = self._strategy.first_token_timeout
+        if setting != "auto":
+            return setting
+        if not self.has_fallback:
+            # With nowhere else to go, a slow answer is better than none.
+            return None
+        is_silent = getattr(model, "reasons_in_silence", None)
+        return SILENT_REASONING_SECONDS if is_silent and is_silent(request) else FIRST_TOKEN_SECONDS
 
     def last_failures(self) -> list[ModelFailure]:
         """The latest failure of each model that has one, in fallback order."""
-        latest = {key: failure for key, (_, failure) in self._ruled_out.items()}
+        latest = {key: failure for key, (_, failure) in self._ruled_out.items()} | self.skipped
         latest |= {key: failures[-1] for key, failures in self._failed.items()}
         return [latest[id(model)] for model in self._models if id(model) in latest]
 
     def _choose(self, failure: ModelFailure) -> Action:
         handler = self._strategy.custom_handler
-        transient = failure.kind in _SETTINGS and not is_permanent(failure)
+        transient = is_transient(failure)
         action = handler(failure) if handler else None
         if action is not None:
             _require_action("custom_handler", action)

@@ -32,6 +32,7 @@ class RecordedCall(Struct):
     messages: list[Row] = []
     kept: int = 0
     reason: str | None = None
+    skipped: list[str] = []
     instructions: str | None = None
     tools: list[Row] | None = None
     response: RecordedResponse | None = None

@@ -16,6 +16,7 @@ from spanwise.core.spec import Spec
 from spanwise.errors import FailureKind, ModelFailure, ScriptError, ToolError
 from spanwise.items import File, ToolDef, ToolUse, to_items, wire_name
 from spanwise.models import Model, ModelInfo, ModelOutputEvent, ModelRequest, ModelResponse, Prices
+from spanwise.models.health import Health, ModelState
 from spanwise.testing.compare import RECORDED_FILE, Comparer
 from spanwise.testing.fixture import Fixture, RecordedCall, RecordedRun, RecordedTool, Row, read_fixture
 from spanwise.testing.scripted import stream_items
@@ -58,7 +59,8 @@ class _Session:
     def apply(self, spec: Spec, agent: object, scope: Scope | None) -> Spec:
         player = _Player(self, spec, scope)
         marks = {**spec.marks, self: player}
-        spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), waits=False, marks=marks)
+        spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), marks=marks)
+        spec = replace(spec, state_of=player.state_of, waits=False)
         if self.live_tools:
             return spec
         # Opening a real toolset would need its server.
@@ -154,6 +156,20 @@ class _Player:
         self._tools = self._tools if call.tools is None else call.tools
         return call
 
+    def state_of(self, model: Model) -> ModelState:
+        """The real model's outages and slots neither affect a replay nor hear of it."""
+        state = ModelState()
+        state.health = _RecordedHealth(self, f"{model.provider}:{model.name}")
+        return state
+
+    def is_finished(self) -> bool:
+        return self._run is not None and self.position >= len(self._run.calls)
+
+    def skipped_next(self) -> list[str]:
+        return next(
+            (run.calls[self.position].skipped for run in self.candidates() if self.position < len(run.calls)), []
+        )
+
     def compacts_next(self) -> bool:
         upcoming = (run.calls[self.position] for run in self.candidates() if self.position < len(run.calls))
         return any(call.reason == "compaction" for call in upcoming)
@@ -183,6 +199,30 @@ class _Player:
         return _RecordedTool(recorded)
 
 
+class _RecordedHealth(Health):
+    """A model is down exactly where the recording skipped it."""
+
+    def __init__(self, player: _Player, model: str) -> None:
+        super().__init__()
+        self._player, self._model = player, model
+
+    def outage(self, cooldown: float, own_failures: int, *, about_to_send: bool) -> ModelFailure | None:
+        for model, _, kind in (entry.rpartition(" ") for entry in self._player.skipped_next()):
+            if model == self._model:
+                failure = ModelFailure(_known_kind(kind), "It was skipped in the recording.")
+                failure.model = model
+                return failure
+        return None
+
+    def is_told_to_wait(self) -> bool:
+        return self._player.is_finished()
+
+
+def _known_kind(kind: Any) -> FailureKind:
+    known: FailureKind = kind if kind in get_args(FailureKind) else "server"
+    return known
+
+
 class _StandIn:
     def __init__(self, player: _Player, model: Model) -> None:
         self._player = player
@@ -196,7 +236,7 @@ class _StandIn:
         call = self._player.next_call(request)
         if call.response is None:
             error = call.error
-            kind: Any = error.kind if error and error.kind in get_args(FailureKind) else "server"
+            kind = _known_kind(error and error.kind)
             raise ModelFailure(kind, (error and error.message) or "", status=error.status if error else None)
         items: list[Any] = to_items(call.response.items)
         for event in stream_items(items):

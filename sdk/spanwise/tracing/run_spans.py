@@ -114,6 +114,9 @@ class AgentSpan(_MeasuredSpan):
     def backoff(self, seconds: float) -> Span:
         return Span("backoff", {"spanwise.type": "custom", "spanwise.backoff.seconds": seconds})
 
+    def waiting_for_slot(self, model: str) -> Span:
+        return Span("wait for slot", {"spanwise.type": "custom", "spanwise.slot.model": model})
+
     def hook_failed(self, hook: str, error: BaseException) -> None:
         span = Span(f"middleware {hook}", {"spanwise.type": "custom"})
         span.fail(error)
@@ -138,6 +141,7 @@ class ModelSpan(_MeasuredSpan):
         turn: int,
         attempt: int,
         reason: str,
+        skipped: Sequence[str],
         structured: bool,
     ) -> None:
         self._messages = agent.messages
@@ -156,6 +160,7 @@ class ModelSpan(_MeasuredSpan):
             "spanwise.turn": turn,
             "spanwise.attempt.number": attempt,
             "spanwise.attempt.reason": reason,
+            "spanwise.attempt.skipped": skipped or None,
             "gen_ai.request.stream": True,
             "gen_ai.output.type": "json" if structured else None,
         }
