@@ -14,6 +14,8 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 
+from spanwise.item_ids import new_item_id
+
 CallStatus = Literal["proposed", "waiting", "running", "done"]
 WaitsFor = Literal["approval", "result"]
 
@@ -56,10 +58,6 @@ def parse_object(text: str) -> dict[str, Any] | None:
         return None
 
 
-def new_item_id() -> str:
-    return os.urandom(12).hex()
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Item:
     item_id: str = field(default_factory=new_item_id, compare=False, repr=False)
@@ -77,12 +75,12 @@ class _Item:
 
     def replace(self, **changes: str | bool | None) -> Self:
         """A copy with some fields changed, as in `item.replace(content="[hidden]")`. It keeps its `item_id`."""
-        if not changes.keys() <= self.__dataclass_fields__.keys() or "type" in changes:
+        if not self.__dataclass_fields__.keys() >= changes.keys() or "type" in changes:
             names = [name for name in self.__dataclass_fields__ if name != "type"]
             unknown = min(changes.keys() - names)
             raise TypeError(f"{type(self).__name__} has no field {unknown} to change. It has: {', '.join(names)}.")
         copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         if "content" in changes:
             copy.__post_init__()
         return copy

@@ -43,9 +43,9 @@ def moved(call: ToolUse, move: Move, **recorded: str | None) -> ToolUse:
     return call.replace(**{"call_status": status, "waits_for": None, "paused_trace_id": paused_trace_id} | recorded)
 
 
-def proposed(call: ToolUse, tool_use_id: str) -> ToolUse:
+def proposed(call: ToolUse) -> ToolUse:
     """A call as it joins the history. Nothing that it brings along counts as recorded."""
-    return call.replace(tool_use_id=tool_use_id, **_PROPOSED)
+    return call.replace(**_PROPOSED)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,8 @@ from typing import Any
 from spanwise.core.repair import claim_id
 from spanwise.core.run import Run
 from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, ToolUseStart
-from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse, new_item_id
+from spanwise.item_ids import new_item_id, random_id
+from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse
 from spanwise.tracing.span import Span
 
 
@@ -42,7 +43,8 @@ class Draft:
 
     def _begin(self, item_type: str, now: int) -> _Part:
         span = self._run.span.messages.start(item_type, "model", self._model_span, now)
-        return _Part(item_type, new_item_id(), span, span.span_id if span else None, now)
+        item_id = random_id() if item_type == "tool_use" else new_item_id()
+        return _Part(item_type, item_id, span, span.span_id if span else None, now)
 
     def add_text(self, event: Delta, now: int) -> None:
         if not event.delta:

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, overload
 
 from spanwise.core import calls
 from spanwise.core.repair import last_response, repair_earlier_turns
-from spanwise.items import ContextSummary, Item, ToolUse, new_item_id, result_position, to_row, visible_from
+from spanwise.item_ids import random_id
+from spanwise.items import ContextSummary, Item, ToolUse, result_position, to_row, visible_from
 
 Author = Literal["caller", "model", "tool", "hook", "loop"]
 
@@ -58,7 +59,7 @@ class History(MutableSequence[Item]):
 
     def _take_in(self, item: Item) -> Item:
         if item.item_id in self._item_ids:
-            item = item.replace(item_id=new_item_id())
+            item = item.replace(item_id=random_id())
         self._item_ids.add(item.item_id)
         if type(item) is ToolUse:
             if item.call_status == "done":

@@ -72,13 +72,16 @@ class Invocation:
     async def _try(self, tool: Callee, arguments: Any) -> Any:
         context, scope = self._run.tool_context(self._call), Scope(self._run, self._call)
         token = current_scope.set(scope)
+        deadline = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:
-            async with asyncio.timeout(tool.timeout) as deadline:
+            if deadline is None:
+                return await tool.invoke(arguments, context)
+            async with deadline:
                 return await tool.invoke(arguments, context)
         except (asyncio.CancelledError, TimeoutError) as error:
             context.cancelled = True
             scope.cancel()
-            if deadline.expired() and isinstance(error, TimeoutError):
+            if deadline and deadline.expired() and isinstance(error, TimeoutError):
                 message = f"The tool timed out after {tool.timeout:g} s. Its outcome is unknown."
                 raise CallFailure("timeout", message) from None
             if isinstance(error, asyncio.CancelledError) and not self._run_is_stopping():

@@ -8,6 +8,7 @@ from spanwise.core.run import Run
 from spanwise.core.state import Ending
 from spanwise.core.tool_calls import close_unfinished, settle_calls
 from spanwise.errors import MaxTurnsError, NestingError
+from spanwise.item_ids import random_id
 from spanwise.items import Item, ToolUse
 from spanwise.models import ModelResponse
 
@@ -49,13 +50,15 @@ async def _record_response(run: Run, response: ModelResponse) -> None:
         # A hook may have added the call, or repeated an id.
         is_own = call.tool_use_id in claimed
         claimed.discard(call.tool_use_id)
-        call_id = call.tool_use_id if is_own else unique_call_id(run, call.tool_use_id, call.name)
-        return calls.proposed(call, call_id)
+        if not is_own:
+            call = call.replace(tool_use_id=unique_call_id(run, call.tool_use_id, call.name), item_id=random_id())
+        return calls.proposed(call)
 
     items: list[Item] = [proposed(item) if isinstance(item, ToolUse) else item for item in response.items]
     run.history.repair_edits()
     # Calls are still open only if a new message came instead of their decision, and now that has been answered.
-    close_unfinished(run, list(run.history.open_calls.values()))
+    if run.history.open_calls:
+        close_unfinished(run, list(run.history.open_calls.values()))
     run.history.add(items, "model")
     progress = run.progress
     # After a pause the provider goes on with the same response.

@@ -40,10 +40,13 @@ class MessageLog:
     def start(self, item_type: str, origin: Origin, parent: Span, start_time: int | None = None) -> Span | None:
         if not parent.recording:
             return None
-        attributes = {"spanwise.type": "message", "spanwise.message.type": item_type, "spanwise.message.origin": origin}
-        return Span(
-            f"message {item_type}", self._attributes | attributes, parent=parent.as_parent(), start_time=start_time
-        )
+        attributes = {
+            **self._attributes,
+            "spanwise.type": "message",
+            "spanwise.message.type": item_type,
+            "spanwise.message.origin": origin,
+        }
+        return Span(f"message {item_type}", attributes, parent=parent.as_parent(), start_time=start_time)
 
     def finish(self, span: Span | None, item: Item, *, end_time: int | None = None, discarded: bool = False) -> None:
         """End the item's span."""

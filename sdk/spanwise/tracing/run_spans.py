@@ -36,8 +36,10 @@ class _MeasuredSpan(Span):
 
     duration: ClassVar[Histogram]
 
-    def __init__(self, name: str, labels: dict[str, Any], attributes: dict[str, Any], **options: Any) -> None:
-        self._labels = labels
+    def __init__(
+        self, name: str, labels: dict[str, Any], attributes: dict[str, Any], *, measured: bool, **options: Any
+    ) -> None:
+        self._labels, self.measured = labels, measured
         self._started = time.perf_counter()
         super().__init__(name, _known(labels | attributes), **options)
 
@@ -46,7 +48,7 @@ class _MeasuredSpan(Span):
 
     def end(self, end_time: int | None = None) -> None:
         try:
-            if metrics.has_provider():
+            if self.measured:
                 self._measure(_known(self._labels | {"error.type": self.error_type}))
         except Exception:
             logger.exception("Could not record a metric.")
@@ -78,7 +80,9 @@ class AgentSpan(_MeasuredSpan):
             "gen_ai.output.type": "json" if structured else "text",
             "spanwise.content_captured": capture,
         }
-        super().__init__(f"invoke_agent {name}", {"gen_ai.agent.name": name}, self.shared | own)
+        super().__init__(
+            f"invoke_agent {name}", {"gen_ai.agent.name": name}, self.shared | own, measured=metrics.has_provider()
+        )
         self.messages = MessageLog(self, capture and self.recording, given)
 
     def record_input(self, earlier: Sequence[Item], new: Sequence[Item]) -> list[Item]:
@@ -165,7 +169,14 @@ class ModelSpan(_MeasuredSpan):
             "gen_ai.output.type": "json" if structured else None,
         }
         parent = agent.as_parent() if agent.recording else None
-        super().__init__(f"chat {model}", labels, agent.shared | own, kind=trace.SpanKind.CLIENT, parent=parent)
+        super().__init__(
+            f"chat {model}",
+            labels,
+            agent.shared | own,
+            measured=agent.measured,
+            kind=trace.SpanKind.CLIENT,
+            parent=parent,
+        )
 
     def describe_request(self, instructions: str | None, items: Sequence[Item], tools: Sequence[ToolDef]) -> None:
         if self._messages.capture and self.recording:
@@ -242,7 +253,7 @@ class ToolSpan(_MeasuredSpan):
             "gen_ai.tool.call.id": call.tool_use_id,
             "gen_ai.tool.description": (tool and tool.description[:1000]) or None,
         }
-        super().__init__(f"execute_tool {name}", labels, agent.shared | own)
+        super().__init__(f"execute_tool {name}", labels, agent.shared | own, measured=agent.measured)
         if self._messages.capture and self.recording:
             for part in self._messages.parts([call]):
                 self.set_content("gen_ai.tool.call.arguments", part["arguments"], PREVIEW_BYTES)

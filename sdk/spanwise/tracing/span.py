@@ -65,6 +65,7 @@ class Span:
         except Exception:
             logger.exception("Could not start a span.")
         self.recording = self.otel.is_recording()
+        self._context: Context | None = None
 
     @property
     def span_id(self) -> str | None:
@@ -76,7 +77,7 @@ class Span:
         return f"{trace_id:032x}" if trace_id else None
 
     def as_parent(self) -> Context:
-        return trace.set_span_in_context(self.otel)
+        return self._context or trace.set_span_in_context(self.otel)
 
     def set_known(self, attributes: Mapping[str, Any]) -> None:
         if self.recording:
@@ -134,7 +135,8 @@ class Span:
 
     def __enter__(self) -> Self:
         if self.otel is not trace.INVALID_SPAN:
-            self._token = context.attach(self.as_parent())
+            self._context = trace.set_span_in_context(self.otel)
+            self._token = context.attach(self._context)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, stack: TracebackType | None) -> None:
