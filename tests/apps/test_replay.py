@@ -30,6 +30,8 @@ from spanwise.testing import ScriptedModel, ScriptError, call, replay
 from spanwise.tracing.directory import DirectoryProcessor
 from tests.apps.test_mcp import COMMAND
 from tests.models.routes import make_model
+from tests.release.agents import add
+from tests.release.test_stored_samples import SAMPLES
 from tests.support.checks import agent_trace, read_spans, results, run_python
 from tests.support.server import Status
 
@@ -253,7 +255,7 @@ async def test_a_version_1_fixture_opens_however_it_was_saved(tmp_path):
     with replay(path):
         assert (await shop().run("Tea, please.")).output == "Sold for 5."
     for text, message in (
-        (json.dumps(fixture | {"version": 2}), "version 2"),
+        (json.dumps(fixture | {"version": 3}), "version 3"),
         ("{}", "agent-trace export"),
         ("", "line 1"),
     ):
@@ -324,3 +326,13 @@ async def test_decisions_and_set_aside_items_replay_and_show_in_the_viewer(recor
     told = agent_trace("tree", tmp_path / "traces", "--trace", result.trace_id).stdout
     for words in ("approved by ada, with other arguments", "was denied", "was given its result", "notes had replaced"):
         assert words in told
+
+
+async def test_a_version_1_fixture_allows_a_description_that_says_more_but_not_another(tmp_path):
+    def agent(description):
+        return Agent(ScriptedModel(), name="adder", tools=[tool(description=description)(add)])
+
+    with replay(SAMPLES / "replay.json"):
+        await agent("Add two numbers.\n\nReturns:\n    Their sum.").run("Add.")
+    with pytest.raises(ScriptError, match="definition of add"), replay(SAMPLES / "replay.json"):
+        await agent("Multiply two numbers.").run("Add.")

@@ -87,7 +87,7 @@ def test_parameters_go_to_the_schema_and_the_rest_stays_as_written(docstring, re
 @pytest.mark.parametrize(
     ("docstring", "description", "query"),
     [
-        ("Args:\n    query: Words.", "Args:\nquery: Words.", None),
+        ("Args:\n    query: Words.", "", "Words."),
         ("Search.\nArgs:\nquery: Words.\nReturns:\nlimit: Hits.", "Search.\nReturns:\nlimit: Hits.", "Words."),
         ("Search.\n\nArgs:\n  query: Words\n  and more.\nBe brief.", "Search.\n\nBe brief.", "Words\nand more."),
         ("Search.\n\nArgs:\n  - `query`: Words.", "Search.", "Words."),

@@ -11,7 +11,7 @@ def test_the_fixture_is_built_from_message_spans_not_previews(save):
     recording = trip()
     fixture = replay(save(recording))
     (planner,) = fixture.pop("runs")
-    assert fixture == {"format": "spanwise-replay", "version": 1, "trace_id": recording.trace_id, "source": "spanwise"}
+    assert fixture == {"format": "spanwise-replay", "version": 2, "trace_id": recording.trace_id, "source": "spanwise"}
     failed, fallback, last = planner["calls"]
     assert failed == {
         "provider": "acme",

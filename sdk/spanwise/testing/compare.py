@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile, zip_longest
@@ -30,11 +31,32 @@ def _diff(what: str, recorded: str, sent: str) -> str:
     )
 
 
+def _only_adds_words(recorded: Any, sent: Any) -> bool:
+    """Whether two tool definitions differ only in that the one sent says more in its descriptions."""
+    before: list[str] = []
+    after: list[str] = []
+
+    def without_descriptions(value: Any, texts: list[str]) -> Any:
+        if not isinstance(value, dict):
+            return value
+        described = isinstance(value.get("description"), str)
+        texts += [value["description"]] if described else []
+        kept = {key: part for key, part in value.items() if not (described and key == "description")}
+        return {key: without_descriptions(part, texts) for key, part in kept.items()}
+
+    if recorded is None or without_descriptions(recorded[1], before) != without_descriptions(sent[1], after):
+        return False
+    old, new = (set(re.findall(r"\w+", " ".join(texts))) for texts in ([recorded[0], *before], [sent[0], *after]))
+    return old <= new
+
+
 @dataclass(frozen=True)
 class Comparer:
     redact: Redact | None
     # Another SDK words its schemas and errors in its own way, and may not record reasoning.
     foreign: bool
+    # A fixture of version 1 was recorded when parts of a docstring did not reach the model.
+    shorter_descriptions: bool
 
     def _describe(self, row: Row) -> str:
         content = row.get("content") or ""
@@ -88,6 +110,8 @@ class Comparer:
             return _diff("the tools differ", "\n".join(sorted(expected)), "\n".join(sorted(tool.name for tool in sent)))
         for tool in () if self.foreign or names_only else sent:
             actual = [redact_text(tool.description, self.redact), redact_values(tool.parameters, self.redact)]
+            if self.shorter_descriptions and _only_adds_words(expected.get(tool.name), actual):
+                continue
             if expected.get(tool.name) not in (actual, [tool.description, tool.parameters]):
                 return _diff(
                     f"the definition of {tool.name} differs", _pretty(expected.get(tool.name)), _pretty(actual)

@@ -12,7 +12,7 @@ from spanwise.items import ToolDef
 from spanwise.models.protocol import FinishReason
 from spanwise.usage import Usage
 
-VERSION = 1
+VERSION = 2
 Row = dict[str, Any]
 
 
@@ -61,6 +61,7 @@ class RecordedRun(Struct):
 
 class Fixture(Struct):
     runs: list[RecordedRun]
+    version: int
     source: Literal["spanwise", "other"] = "spanwise"
 
 
@@ -69,8 +70,10 @@ def read_fixture(path: str | os.PathLike[str]) -> Fixture:
         document = json.loads(Path(path).read_bytes())
         if not isinstance(document, dict) or document.get("format") != "spanwise-replay":
             raise ValueError("Make one with `agent-trace export PATH --format replay`.")
-        if document.get("version") != VERSION:
-            raise ValueError(f"It has version {document.get('version')}, and this spanwise reads {VERSION}. Upgrade.")
+        if document.get("version") not in range(1, VERSION + 1):
+            raise ValueError(
+                f"It has version {document.get('version')}, and this spanwise reads 1 to {VERSION}. Upgrade."
+            )
         return msgspec.convert(document, Fixture)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a replay fixture that can be read. {error}") from None

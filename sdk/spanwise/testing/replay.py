@@ -40,7 +40,8 @@ def replay(
     if tools not in ("recorded", "live"):
         raise ValueError('tools must be "recorded" or "live".')
     fixture = read_fixture(path)
-    session = _Session(fixture, Comparer(redact, fixture.source != "spanwise"), lenient, tools == "live")
+    comparer = Comparer(redact, fixture.source != "spanwise", shorter_descriptions=fixture.version == 1)
+    session = _Session(fixture, comparer, lenient, tools == "live")
     with overriding(session.apply):
         yield
     session.verify()

@@ -65,8 +65,7 @@ def _sections(lines: list[str], types: Mapping[str, str]) -> Iterator[tuple[rang
     while number < len(lines):
         line = lines[number].strip()
         entries = []
-        # The first line is the summary, whatever it says.
-        if number > 0 and _HEADING.fullmatch(line):
+        if _HEADING.fullmatch(line):
             start = number + 2 if _is_underlined(lines, number) else number + 1
             entries = list(_entries_under(lines, number, start, types))
         elif match := _FIELD.fullmatch(line) or _FIELD_TYPE.fullmatch(line):

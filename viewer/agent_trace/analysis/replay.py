@@ -31,7 +31,7 @@ def fixture(tree: Tree) -> dict[str, Any]:
     from_spanwise = all(node.span.facts.from_spanwise for node in tree.nodes if node.kind is Kind.AGENT)
     return {
         "format": "spanwise-replay",
-        "version": 1,
+        "version": 2,
         "trace_id": tree.trace.trace_id,
         "source": "spanwise" if from_spanwise else "other",
         "runs": runs,
