@@ -22,6 +22,7 @@ from spanwise.errors import ModelFailure
 from spanwise.models import Model, RetryStrategy, resolve_model
 from spanwise.models.protocol import prepare
 from spanwise.tools import Tool, Tools
+from spanwise.tools.approval import check_toolset
 from spanwise.tools.callee import Callee, index_tools
 from spanwise.tools.options import require
 from spanwise.tools.tool import NeedsApproval
@@ -220,6 +221,7 @@ def _sort_tools(given: Iterable[ToolLike | Sequence[ToolLike]]) -> tuple[list[Ca
             tools += more_tools
             toolsets += more_toolsets
         elif isinstance(entry, Tools):
+            check_toolset(entry)
             toolsets.append(entry)
         elif callable(entry):
             tools.append(Tool(execute=entry))

@@ -24,6 +24,7 @@ HOOK_NAMES = (
 )
 # For each hook, the middleware that has it, in order.
 HookTable = Mapping[str, Sequence[object]]
+_EMPTY_TABLE: HookTable = dict.fromkeys(HOOK_NAMES, ())
 
 
 def placeholder(method: Callable[..., Any]) -> Any:
@@ -33,6 +34,8 @@ def placeholder(method: Callable[..., Any]) -> Any:
 
 
 def hook_table(middleware: Sequence[object]) -> HookTable:
+    if not middleware:
+        return _EMPTY_TABLE
     table: dict[str, list[object]] = {name: [] for name in HOOK_NAMES}
     for one in middleware:
         _refuse_misspelt_hooks(one)
@@ -65,20 +68,22 @@ def _probably_meant(name: str) -> str | None:
 
 
 class Hooks:
-    """One run's hooks. The loop gives it the `context` that they are called with."""
+    """One run's hooks."""
 
-    context: Any
+    def __init__(self, table: HookTable) -> None:
+        self.table = table
+        self.any = table is not _EMPTY_TABLE
+        # What a critical hook ended the run with.
+        self.failure: BaseException | None = None
 
-    def __init__(
+    def connect(
         self,
-        table: HookTable,
+        context: Any,
         find_fatal: Callable[[BaseException], BaseException | None],
         trace_failure: Callable[[str, BaseException], None],
     ) -> None:
-        self.table = table
-        self._find_fatal, self._trace_failure = find_fatal, trace_failure
-        # What a critical hook ended the run with.
-        self.failure: BaseException | None = None
+        """Needed only if there are any hooks. They are called with `context`."""
+        self.context, self._find_fatal, self._trace_failure = context, find_fatal, trace_failure
 
     async def call(self, hook: str, *arguments: Any) -> bool:
         """Whether any of them returned True."""

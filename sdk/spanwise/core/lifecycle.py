@@ -36,7 +36,8 @@ async def execute(run: Run) -> RunResult[Any]:
         conversation_id=run.options.conversation_id,
         attributes=run.nest.attributes,
     )
-    run.hooks.context = Context(run)
+    if run.hooks.any:
+        run.hooks.connect(Context(run), run.find_fatal, run.span.hook_failed)
     with _own_scope(run), run.span:
         return await _Lifecycle(run).run_and_report()
 
@@ -86,19 +87,19 @@ class _Lifecycle:
         rows = await self._record_ending(answer) if self._begun else run.record.rows(run.key)
         if answer is None or self._failure:
             answer = Answer(Ending("error" if isinstance(self._failure, Exception) else "cancelled"))
-        run.hooks.context.error = self._failure
-        run.span.set_turns(run.progress.turn)
         result = self._result(answer, rows)
         if run.key is None:
             run.record.end(result.history)
         for middleware in run.hooks.table["after_agent"]:
+            run.hooks.context.error = self._failure
             await self._keeping_failure(run.hooks.call_one(middleware, "after_agent", result))
         if (failure := self._failure) is not None:
             if isinstance(failure, AgentError):
                 failure.history, failure.new_items = result.history, result.new_items
                 failure.usage, failure.trace_id = result.usage, run.span.trace_id
+            run.span.set_turns(result.turns)
             raise failure
-        run.span.finish(answer.ending.reason, answer.ending.text)
+        run.span.finish(answer.ending.reason, answer.ending.text, result.turns)
         return result
 
     async def _run_to_answer(self) -> Answer:
@@ -183,13 +184,15 @@ class _Lifecycle:
             # Nothing will go on from here, so the calls that do not wait are closed now.
             history.repair_edits()
             close_unfinished(run, [call for call in history.open_calls.values() if not run.record.is_paused(call)])
-        await self._keeping_failure(run.tell_hooks())
+        if run.hooks.any:
+            await self._keeping_failure(run.tell_hooks())
         rows = run.record.rows(run.key)
         if isinstance(self._failure, Exception) and progress.unanswered:
             # The caller will send this message again, or another one. It stays in the error's history.
             history.rewrite([item for item in history if item.item_id not in progress.unanswered], "loop")
             progress.unanswered, progress.began_after = (), None
-        await self._keeping_failure(run.record.commit(final=run.key is None))
+        if run.record.is_saved:
+            await self._keeping_failure(run.record.commit(final=run.key is None))
         return rows
 
     def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:

@@ -91,6 +91,11 @@ class Record:
                 self.drop(call_id)
             history.rewrite((), "loop")
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether anything takes its commits."""
+        return self._save is not None
+
     def _note(self, key: Key, change: Change) -> None:
         self._unsaved.append((key, change))
         self._reported += 1

@@ -71,7 +71,7 @@ class Run:
             self.history.add(input, "caller")
         self.nest: Nest = self._join_nest()
         self.events: Publisher = self._join_streams()
-        self.hooks = Hooks(spec.hooks, self.find_fatal, lambda hook, error: self.span.hook_failed(hook, error))
+        self.hooks = Hooks(spec.hooks)
         self.toolbox = Toolbox(spec)
         # What models and the loop have worked out during this run, such as encoded messages.
         self.cache: dict[Any, Any] = {}
@@ -107,7 +107,7 @@ class Run:
 
     def subscribe(self) -> None:
         """From now on the stream, the message spans and on_item hooks hear of each change."""
-        if self.events.channels or any(self.hooks.table.values()):
+        if self.events.channels or self.hooks.any:
             self.history.subscribers.append(self._on_change)
 
     def _on_change(self, change: Change) -> None:
