@@ -110,8 +110,8 @@ class AgentSpan(_MeasuredSpan):
     def set_turns(self, turns: int) -> None:
         self.otel.set_attribute("spanwise.turns", turns)
 
-    def finish(self, finish_reason: str, answer: str) -> None:
-        self.otel.set_attribute("gen_ai.response.finish_reasons", (finish_reason,))
+    def finish(self, finish_reason: str, answer: str, turns: int) -> None:
+        self.otel.set_attributes({"gen_ai.response.finish_reasons": (finish_reason,), "spanwise.turns": turns})
         if self.messages.capture and (text := content.guarded(lambda redact: content.redact_text(answer, redact))):
             _set_output(self, [{"type": "text", "content": text}], finish_reason)
 
