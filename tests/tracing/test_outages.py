@@ -11,7 +11,6 @@ from aiohttp import web
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from spanwise import flush_tracing, register_global_tracer, with_trace
-from spanwise.tracing import export_queue
 from tests.support.checks import read_spans, run_python, stats
 from tests.support.server import serving
 from tests.tracing.support import PROTOCOLS, UNAVAILABLE, Answer, assert_each_once, receiving, script
@@ -176,7 +175,7 @@ def test_a_stalled_grpc_receiver_does_not_stall_a_gevent_application(tmp_path):
 def test_an_exporter_that_fails_at_times_gets_each_span_once_and_one_that_it_never_takes_is_dropped(
     seed, monkeypatch, caplog
 ):
-    monkeypatch.setattr(export_queue, "INTERVAL", 0.001)
+    monkeypatch.setattr("spanwise.tracing.export_queue.INTERVAL", 0.001)
     chance = random.Random(seed)
     taken, failures_left = [], [0]
 
