@@ -88,3 +88,19 @@ async def test_a_tools_stack_trace_starts_at_the_users_frame(mode, spans, monkey
     for name in ("blocking", "awaited"):
         stack = spans.named(f"execute_tool {name}")[0].events[-1].attributes["exception.stacktrace"]
         assert re.findall(r", in (\w+)", stack) == [name, "helper"]
+
+
+def test_the_directory_takes_an_applications_odd_values(tmp_path):
+    code = r"""
+        import http
+        from opentelemetry import trace
+        from spanwise import configure_tracing
+        class Score(float):
+            pass
+        configure_tracing()
+        attributes = {"score": Score(0.5), "method": http.HTTPMethod.GET, "path": "a\udc80"}
+        trace.get_tracer("app").start_span("read", attributes=attributes).end()
+    """
+    run_python(code, tmp_path)
+    (span,) = read_spans(tmp_path / ".traces")
+    assert span["attributes"] == {"score": 0.5, "method": "GET", "path": "a?"}

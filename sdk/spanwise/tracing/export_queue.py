@@ -249,9 +249,9 @@ def _estimate_bytes(span: "ReadableSpan") -> int:
         values += (event.attributes or {}).values()
     size = _SPAN_OVERHEAD
     for value in values:
-        if isinstance(value, str):
+        if type(value) is str:
             size += len(value) if value.isascii() else len(value.encode(errors="replace"))
-        elif not isinstance(value, int | float):
+        elif type(value) is not int:
             size += len(repr(value))
     return size
 

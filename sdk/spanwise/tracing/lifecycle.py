@@ -4,8 +4,8 @@ import atexit
 import os
 import sys
 import time
+import weakref
 from typing import TYPE_CHECKING, Protocol
-from weakref import WeakValueDictionary
 
 from opentelemetry import trace
 
@@ -24,12 +24,13 @@ AFTER_RUN_WAIT = 2.0
 class OpenSpan(Protocol):
     otel: trace.Span
 
-    def cancel(self) -> None: ...
+    def cancel(self, end_time: int) -> None: ...
 
 
-# Weak, so that a span which its owner forgot to end is not kept for ever.
-_open_spans: WeakValueDictionary[int, OpenSpan] = WeakValueDictionary()
-_open_runs: WeakValueDictionary[int, OpenSpan] = WeakValueDictionary()
+# Weak, so that a span which its owner forgot to end is not kept for ever. A WeakSet cannot be copied
+# safely while other threads change it.
+_open_spans: set[weakref.ref[OpenSpan]] = set()
+_open_runs: set[weakref.ref[OpenSpan]] = set()
 _skips_exit_handlers = False
 _has_multiprocessing_finalizer = False
 _flush_after_run: flushing.BackgroundCall | None = None
@@ -43,14 +44,16 @@ def is_watching() -> bool:
 def span_started(span: OpenSpan, *, is_run: bool) -> None:
     if not _open_spans:
         prepare_for_exit()
-    _open_spans[id(span)] = span
+    _open_spans.add(weakref.ref(span, _open_spans.discard))
     if is_run:
-        _open_runs[id(span)] = span
+        _open_runs.add(weakref.ref(span, _open_runs.discard))
 
 
 def span_ended(span: OpenSpan) -> None:
-    _open_spans.pop(id(span), None)
-    was_run = _open_runs.pop(id(span), None) is not None
+    reference = weakref.ref(span)
+    was_run = reference in _open_runs
+    _open_spans.discard(reference)
+    _open_runs.discard(reference)
     if (was_run or not _open_spans) and _may_stop_unannounced():
         _flush_if_idle(span.otel)
 
@@ -118,12 +121,13 @@ class _NextSpan:
 
 
 def _cancel_open_spans() -> None:
-    references = _open_spans.valuerefs()
+    references = _open_spans.copy()
     _open_spans.clear()
     _open_runs.clear()
-    for reference in reversed(references):
+    now = time.time_ns()
+    for reference in references:
         if span := reference():
-            span.cancel()
+            span.cancel(now)
 
 
 def _at_exit() -> None:

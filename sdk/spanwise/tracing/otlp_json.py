@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from opentelemetry.sdk.trace import ReadableSpan
 
 from spanwise.tracing.export_queue import attributes_of
@@ -16,8 +17,11 @@ def encode_line(spans: Sequence[ReadableSpan]) -> bytes:
     for span in spans:
         groups.setdefault((id(span.resource), id(span.instrumentation_scope)), []).append(span)
     request = {"resourceSpans": [_group(group) for group in groups.values()]}
-    text = json.dumps(request, ensure_ascii=False, separators=(",", ":"), check_circular=False)
-    return text.encode(errors="replace") + b"\n"
+    try:
+        return msgspec.json.encode(request) + b"\n"
+    except (TypeError, UnicodeEncodeError):
+        # Others' spans can hold lone surrogates and subclasses of float or str, which only the slower encoder takes.
+        return json.dumps(request, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
 def _group(spans: list[ReadableSpan]) -> dict[str, Any]:

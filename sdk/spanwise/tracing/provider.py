@@ -24,6 +24,8 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.processors: tuple[Any, ...] = ()
+        # For each hook that has been called: the processors that have it, each with its bound method.
+        self._methods: dict[str, list[tuple[object, Callable[..., object]]]] = {}
         self._failed: set[int] = set()
         self._lock = threading.RLock()
 
@@ -32,6 +34,7 @@ class Dispatcher:
         gone = set(map(id, outdated))
         with self._lock:
             self.processors = (*(other for other in self.processors if id(other) not in gone), *added)
+            self._methods = {}
             self._failed -= gone
         # Join now, so that the application's own spans arrive before any of ours has started.
         current_tracer()
@@ -51,10 +54,13 @@ class Dispatcher:
             queue.after_fork()
 
     def _call(self, hook: str, *arguments: Any, **keywords: Any) -> bool:
+        methods = self._methods
+        if hook not in methods:
+            methods[hook] = [(one, getattr(one, hook)) for one in self.processors if hasattr(one, hook)]
         succeeded = True
-        for processor in self.processors:
+        for processor, method in methods[hook]:
             try:
-                succeeded &= getattr(processor, hook, _ignore)(*arguments, **keywords) is not False
+                succeeded &= method(*arguments, **keywords) is not False
             except Exception:
                 succeeded = False
                 if id(processor) not in self._failed:
@@ -80,10 +86,6 @@ class Dispatcher:
         forward = partial(self._call, hook)
         setattr(self, hook, forward)
         return forward
-
-
-def _ignore(*arguments: object, **keywords: object) -> None:
-    pass
 
 
 dispatcher = Dispatcher()

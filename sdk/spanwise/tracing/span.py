@@ -125,13 +125,13 @@ class Span:
         except Exception:
             logger.exception("Could not end a span.")
 
-    def cancel(self) -> None:
+    def cancel(self, end_time: int) -> None:
         """End the span from outside, because the process is stopping. What its owner records later is ignored."""
         if self.recording:
             self.recording = False
             live, self.otel = self.otel, trace.NonRecordingSpan(self.otel.get_span_context())
             live.set_attribute("spanwise.cancelled", True)
-            live.end()
+            live.end(end_time)
 
     def __enter__(self) -> Self:
         if self.otel is not trace.INVALID_SPAN:
