@@ -86,6 +86,8 @@ class Receiver:
     default: Answer = field(default_factory=Answer)
     max_bytes: int = 4_194_304
     spans: list = field(default_factory=list)
+    # For each span's id: its resource and scope.
+    sources: dict = field(default_factory=dict)
     seen: dict = field(default_factory=dict)
     request_times: list = field(default_factory=list)
 
@@ -101,7 +103,10 @@ class Receiver:
             spans = []
             for resource in request.resource_spans:
                 self.seen.update({entry.key: entry.value.string_value for entry in resource.resource.attributes})
-                spans += [span for scope in resource.scope_spans for span in scope.spans]
+                for scope in resource.scope_spans:
+                    source = (resource.resource, resource.schema_url, scope.scope, scope.schema_url)
+                    self.sources.update({span.span_id: source for span in scope.spans})
+                    spans += scope.spans
             self.spans += spans[answer.rejected :]
             if answer.rejected:
                 response.partial_success.rejected_spans = answer.rejected

@@ -8,6 +8,7 @@ import pytest
 from spanwise import Agent
 from spanwise.testing import ScriptedModel, call
 from tests.support.checks import read_spans, run_python, stats
+from tests.tracing.support import receiving, script
 
 
 def test_usage_has_the_names_that_phoenix_and_langfuse_read_and_counts_once(tmp_path):
@@ -90,17 +91,61 @@ async def test_a_tools_stack_trace_starts_at_the_users_frame(mode, spans, monkey
         assert re.findall(r", in (\w+)", stack) == [name, "helper"]
 
 
-def test_the_directory_takes_an_applications_odd_values(tmp_path):
+def test_an_applications_odd_values_cost_no_span(tmp_path):
     code = r"""
         import http
         from opentelemetry import trace
         from spanwise import configure_tracing
         class Score(float):
             pass
-        configure_tracing()
-        attributes = {"score": Score(0.5), "method": http.HTTPMethod.GET, "path": "a\udc80"}
-        trace.get_tracer("app").start_span("read", attributes=attributes).end()
+        configure_tracing(directory="traces")
+        attributes = {"score": Score(0.5), "method": http.HTTPMethod.GET, "path": "a\udc80", "size": 2**70}
+        trace.get_tracer("app").start_span("read \udc80", attributes=attributes).end()
     """
-    run_python(code, tmp_path)
-    (span,) = read_spans(tmp_path / ".traces")
-    assert span["attributes"] == {"score": 0.5, "method": "GET", "path": "a?"}
+    with receiving() as receiver:
+        run_python(code, tmp_path, **receiver.variables)
+    (written,), (sent,) = read_spans(tmp_path / "traces"), receiver.spans
+    assert written["attributes"] == {"score": 0.5, "method": "GET", "path": "a?", "size": str(2**70)}
+    assert {entry.key: entry.value.ListFields()[0][1] for entry in sent.attributes} == written["attributes"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_otlp_gets_the_message_that_otels_own_exporter_sends(seed, tmp_path):
+    code = """
+        import random
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        chance = random.Random(os.environ["SEED"])
+        def value(depth):
+            simple = ["", "é", True, False, 0, -(2**63), 0.0, 1.5, b"", bytes([255]), None]
+            nested = [list(attributes(depth - 1).values()), attributes(depth - 1)] if depth else []
+            return chance.choice(simple + nested * 3)
+        def attributes(depth=2):
+            return {f"key{number}": value(depth) for number in range(chance.randrange(6))}
+        def context(*state):
+            is_remote = chance.random() < 0.5
+            return trace.SpanContext(2**127 + 1, 2**63 + 1, is_remote, trace.TraceFlags(1), trace.TraceState(state))
+
+        limits = SpanLimits(max_attributes=4, max_events=2, max_links=2)
+        provider = TracerProvider(resource=Resource({"region": "eu"}, "r"), span_limits=limits)
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        trace.set_tracer_provider(provider)
+        configure_tracing(otlp_endpoint=os.environ["URL"])
+        tracers = [trace.get_tracer("plain"), trace.get_tracer("full", "1.0", schema_url="s", attributes={"a": 1})]
+        for _ in range(100):
+            parent = trace.set_span_in_context(trace.NonRecordingSpan(context(("a", "1"), ("b", "2"))))
+            kind = chance.choice(list(trace.SpanKind))
+            links = [trace.Link(context(), attributes()) for _ in range(chance.randrange(4))]
+            span = chance.choice(tracers).start_span("step", chance.choice([None, parent]), kind, attributes(), links)
+            for _ in range(chance.randrange(4)):
+                span.add_event("event", attributes())
+            span.set_status(chance.choice([*trace.StatusCode, trace.Status(trace.StatusCode.ERROR, "bad")]))
+            span.end()
+    """
+    with receiving() as ours, receiving() as theirs:
+        run_python(script(code), tmp_path, SEED=str(seed), URL=ours.url, **theirs.variables)
+    assert len(ours.spans) == 100 and ours.sources == theirs.sources
+    assert {span.span_id: span for span in ours.spans} == {span.span_id: span for span in theirs.spans}

@@ -100,7 +100,7 @@ def test_a_span_that_is_too_large_or_cannot_be_encoded_costs_no_other(protocol, 
         for number in range(40):
             with_trace("step", text="x" * (200_000 if number == 7 else 20_000)).end()
             if number == 20:
-                trace.get_tracer("app").start_span("\\ud800").end()
+                trace.get_tracer("app").start_span("before 1970", start_time=-1).end()
     """
     with receiving(protocol, max_bytes=100_000) as receiver:
         assert dropped(run_python(script(code), tmp_path, **receiver.variables).stderr) == 2

@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 import grpc
 from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 
 from spanwise.tracing.destination import Destination, Refused, TooLarge, Unavailable
 from spanwise.tracing.otlp import ANSWER_TIMEOUT, CONNECT_TIMEOUT, OtlpSettings, check_partial_success, quote
+from spanwise.tracing.otlp_protobuf import encode_request
 
 _METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 # OTLP forbids sending again after any other code, except a RESOURCE_EXHAUSTED that names a delay.
@@ -42,7 +42,7 @@ class GrpcDestination(Destination):
         self._channel = None
 
     def send(self, spans: Sequence[ReadableSpan]) -> None:
-        body = encode_spans(spans).SerializeToString()
+        body = encode_request(spans)
         gevent_patches = sys.modules.get("gevent.monkey")
         if gevent_patches and gevent_patches.is_module_patched("threading"):
             # This thread is then a greenlet, and gRPC's wait would stop all the others.

@@ -12,13 +12,13 @@ import requests
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 from requests.adapters import HTTPAdapter
 
 from spanwise.tracing.destination import Destination, Refused, TooLarge, Unavailable
 from spanwise.tracing.otlp import CONNECT_TIMEOUT, OtlpSettings, check_partial_success, quote
+from spanwise.tracing.otlp_protobuf import encode_request
 
 # OTLP forbids sending again after any other status.
 _PASSING_STATUSES = (429, 502, 503, 504)
@@ -38,7 +38,7 @@ class HttpDestination(Destination):
         self._session = _new_session()
 
     def send(self, spans: Sequence[ReadableSpan]) -> None:
-        response = self._post(encode_spans(spans).SerializeToString())
+        response = self._post(encode_request(spans))
         if response.status_code // 100 != 2:
             raise _failure(response)
         if "html" in response.headers.get("content-type", "") and response.content.lstrip().startswith(b"<"):

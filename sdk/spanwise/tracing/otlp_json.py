@@ -12,11 +12,16 @@ from opentelemetry.sdk.trace import ReadableSpan
 from spanwise.tracing.export_queue import attributes_of
 
 
-def encode_line(spans: Sequence[ReadableSpan]) -> bytes:
+def group_by_source(spans: Sequence[ReadableSpan]) -> list[list[ReadableSpan]]:
+    """The spans that share a resource and a scope, which OTLP writes once for all of them."""
     groups: dict[tuple[int, int], list[ReadableSpan]] = {}
     for span in spans:
         groups.setdefault((id(span.resource), id(span.instrumentation_scope)), []).append(span)
-    request = {"resourceSpans": [_group(group) for group in groups.values()]}
+    return list(groups.values())
+
+
+def encode_line(spans: Sequence[ReadableSpan]) -> bytes:
+    request = {"resourceSpans": [_group(group) for group in group_by_source(spans)]}
     try:
         return msgspec.json.encode(request) + b"\n"
     except (TypeError, UnicodeEncodeError):
