@@ -76,7 +76,7 @@ def test_sigterm_in_an_outage_reports_the_count_and_the_application_does_no_more
     assert "dropped 5 spans" in line and (done.returncode, done.stdout) == (-signal.SIGTERM, "")
 
 
-def test_sigterm_while_a_span_is_being_written_loses_nothing(tmp_path):
+def test_sigterm_while_the_application_holds_a_spans_lock_loses_nothing(tmp_path):
     code = """
         from opentelemetry import trace
         class Interrupting:
@@ -91,6 +91,19 @@ def test_sigterm_while_a_span_is_being_written_loses_nothing(tmp_path):
     """
     assert run_python(script(code), tmp_path, check=False).returncode == -signal.SIGTERM
     assert [span["attributes"]["spanwise.cancelled"] for span in read_spans(tmp_path / ".traces")] == [True]
+
+
+def test_sigterm_while_a_span_is_ending_loses_nothing(tmp_path):
+    code = """
+        class Interrupting:
+            def event(self, event):
+                signal.raise_signal(signal.SIGTERM)
+        register_global_tracer(Interrupting())
+        configure_tracing()
+        with_trace("job").end()
+    """
+    assert run_python(script(code), tmp_path, check=False).returncode == -signal.SIGTERM
+    assert_each_once(read_spans(tmp_path / ".traces"), 1)
 
 
 HANDLED = {

@@ -8,11 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 # Docker kills a container ten seconds after its SIGTERM.
 INIT_PROCESS_GRACE = 5.0
 _LOCK_WAIT = 1.0
+_MAX_POSTPONEMENTS = 100
 
 
 class SigtermGuard:
@@ -23,6 +25,7 @@ class SigtermGuard:
         self._send_spans = send_spans
         self._send_wait = send_wait
         self.is_terminating = False
+        self._postponements = 0
         self._has_looked = False
         self._blocked_for_fork = threading.local()
         if hasattr(os, "register_at_fork"):
@@ -71,7 +74,7 @@ class SigtermGuard:
     def _is_installed(self) -> bool:
         return signal.getsignal(signal.SIGTERM) is self
 
-    def __call__(self, number: int, frame: object) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         if not self._is_installed():
             # The application's handler replaced this one and calls it as a courtesy. The signal is the application's.
             return
@@ -80,6 +83,11 @@ class SigtermGuard:
             _thread.start_new_thread(self._outlive_signal, ())
             return
         self.is_terminating = True
+        if self._postponements < _MAX_POSTPONEMENTS and _is_writing_a_span(frame):
+            # A span that is halfway through ending is neither open nor queued.
+            self._postponements += 1
+            _thread.start_new_thread(_signal_again, ())
+            return
         self.uninstall()
         ended = threading.Event()
         _thread.start_new_thread(self._terminate, (ended,))
@@ -116,6 +124,17 @@ class SigtermGuard:
         self.is_terminating = self._has_looked = False
         self.uninstall()
         self._unblock()
+
+
+def _is_writing_a_span(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__") != "spanwise.tracing.span":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _signal_again() -> None:
+    time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _has_native_handler() -> bool:
