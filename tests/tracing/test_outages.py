@@ -1,10 +1,13 @@
 """Spans wait out an outage and arrive once, and whatever is dropped is counted in a warning."""
 
+import asyncio
 import random
 import re
 import time
 from collections import deque
+from contextlib import closing, suppress
 from email.utils import formatdate
+from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
@@ -12,8 +15,8 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from spanwise import flush_tracing, register_global_tracer, with_trace
 from tests.support.checks import read_spans, run_python, stats
-from tests.support.server import serving
-from tests.tracing.support import PROTOCOLS, UNAVAILABLE, Answer, assert_each_once, receiving, script
+from tests.support.server import eventually, free_port, serving
+from tests.tracing.support import PROTOCOLS, UNAVAILABLE, Answer, assert_each_once, receiving, running, script
 
 THREE_RUNS = """
     configure_tracing()
@@ -21,8 +24,6 @@ THREE_RUNS = """
         agent.run_sync("Hi")
     assert flush_tracing(60)
 """
-# OTel's exporters give up when this is over, so it stands for an outage of any length.
-SHORT_TIMEOUT = {"OTEL_EXPORTER_OTLP_TIMEOUT": "0.9"}
 
 
 def dropped(stderr):
@@ -32,18 +33,50 @@ def dropped(stderr):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_spans_wait_out_an_outage(protocol, tmp_path):
     failures = [UNAVAILABLE, Answer(502, "ABORTED"), Answer(504, "DEADLINE_EXCEEDED"), Answer(429, "CANCELLED")]
-    with receiving(protocol, answers=deque(failures)) as receiver:
-        assert run_python(script(THREE_RUNS), tmp_path, **receiver.variables, **SHORT_TIMEOUT).stderr == ""
+    with receiving(protocol, answers=deque(failures * 2)) as receiver:
+        assert run_python(script(THREE_RUNS), tmp_path, **receiver.variables).stderr == ""
+    assert_each_once(receiver.spans, 12)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_a_receiver_that_starts_late_gets_every_span_with_no_flush(protocol, tmp_path):
+    code = """
+        configure_tracing()
+        for _ in range(3):
+            agent.run_sync("Hi")
+        print(flush_tracing(1), flush=True)
+        sys.stdin.readline()
+    """
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def forward(reader, writer):
+        onward_reader, onward_writer = await asyncio.open_connection("127.0.0.1", urlsplit(receiver.url).port)
+        await asyncio.gather(copy(reader, onward_writer), copy(onward_reader, writer))
+
+    port = free_port()
+    with receiving(protocol) as receiver:
+        variables = receiver.variables | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"}
+        with running(code, tmp_path, **variables) as process:
+            assert process.stdout.readline() == "False\n"
+            with closing(await asyncio.start_server(forward, "127.0.0.1", port)):
+                await eventually(lambda: len(receiver.spans) == 12)
+                _, stderr = await asyncio.to_thread(process.communicate, "\n")
+    assert "holding 12 spans" in stderr and not dropped(stderr)
     assert_each_once(receiver.spans, 12)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_receiver_that_names_a_delay_is_left_alone_for_that_long(protocol, tmp_path):
-    with receiving(protocol, answers=deque([Answer(429, "RESOURCE_EXHAUSTED", retry_after=1)])) as receiver:
-        run_python(script(THREE_RUNS), tmp_path, **receiver.variables, **SHORT_TIMEOUT)
+    with receiving(protocol, answers=deque([Answer(429, "RESOURCE_EXHAUSTED", retry_after=2)])) as receiver:
+        # The timeout limits one request, not the wait between two.
+        run_python(script(THREE_RUNS), tmp_path, **receiver.variables, OTEL_EXPORTER_OTLP_TIMEOUT="1.9")
     assert_each_once(receiver.spans, 12)
     # A lower bound, which no slow machine can break.
-    assert receiver.request_times[1] - receiver.request_times[0] >= 1
+    assert receiver.request_times[1] - receiver.request_times[0] >= 2
 
 
 def test_exit_tries_once_more_whatever_the_delay(tmp_path):

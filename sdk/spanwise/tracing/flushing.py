@@ -21,7 +21,7 @@ class BackgroundCall:
         self._succeeded = False
         try:
             threading.Thread(target=self._run, args=(function,), name="spanwise-flush", daemon=True).start()
-        except RuntimeError:  # Python 3.12 starts no thread during exit.
+        except RuntimeError:  # Some releases of Python 3.12 start no thread during exit.
             self._run(function)
 
     def _run(self, function: Callable[[], object]) -> None:
