@@ -1,11 +1,12 @@
 """What concerns a whole process: set-up, exit, forks and crashes."""
 
+import asyncio
 import json
 import signal
 import stat
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -352,6 +353,23 @@ def test_a_serverless_handler_has_sent_its_trace_when_it_returns(host, tmp_path)
     with receiving() as receiver:
         run_python(script(code), tmp_path, check=False, **receiver.variables, **{host: "1"})
     assert_each_once(receiver.spans, 22)
+
+
+def test_a_serverless_run_that_ends_during_anothers_flush_is_sent_too(tmp_path):
+    code = """
+        configure_tracing()
+        threading.Thread(target=agent.run_sync, args=["Hi"]).start()
+        sys.stdin.readline()
+        agent.run_sync("Hi")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with (
+        receiving(answers=deque([Answer(delay=0.5)])) as receiver,
+        running(code, tmp_path, **receiver.variables, K_SERVICE="shop") as process,
+    ):
+        asyncio.run(eventually(lambda: receiver.spans))
+        process.communicate("\n")
+    assert_each_once(receiver.spans, 8)
 
 
 def test_a_serverless_host_flushes_the_applications_own_provider(tmp_path):

@@ -33,7 +33,8 @@ _open_spans: set[weakref.ref[OpenSpan]] = set()
 _open_runs: set[weakref.ref[OpenSpan]] = set()
 _skips_exit_handlers = False
 _has_multiprocessing_finalizer = False
-_flush_after_run: flushing.BackgroundCall | None = None
+# While it still hangs, no run waits for another flush.
+_failed_flush: flushing.BackgroundCall | None = None
 
 
 def is_watching() -> bool:
@@ -65,15 +66,16 @@ def _may_stop_unannounced() -> bool:
 
 def _flush_if_idle(ended: object) -> None:
     """Flushing blocks the event loop, so it waits for a moment when no run is in progress."""
-    global _flush_after_run
+    global _failed_flush
     if _open_runs or _sigterm.is_terminating:
         return
     _enclosing_span.watch(getattr(ended, "parent", None))
-    if _flush_after_run is None or _flush_after_run.done.is_set():
+    if _failed_flush is None or _failed_flush.done.is_set():
         processors = flushing.every_processor() if is_serverless() else dispatcher
-        _flush_after_run = flushing.start_flush(processors, AFTER_RUN_WAIT)
-        flushed = _flush_after_run.succeeds_by(time.monotonic() + AFTER_RUN_WAIT + 0.1)
-        if flushed and _skips_exit_handlers and not _open_spans:
+        flush = flushing.start_flush(processors, AFTER_RUN_WAIT)
+        if not flush.succeeds_by(time.monotonic() + AFTER_RUN_WAIT + 0.1):
+            _failed_flush = flush
+        elif _skips_exit_handlers and not _open_spans:
             # Nothing is left to save, and only the default action is sure to end a worker that its pool terminates.
             _sigterm.uninstall()
     flushing.warn_of_trouble()
@@ -151,9 +153,9 @@ def _at_multiprocessing_exit() -> None:
 
 
 def _after_fork() -> None:
-    global _skips_exit_handlers, _has_multiprocessing_finalizer, _flush_after_run
+    global _skips_exit_handlers, _has_multiprocessing_finalizer, _failed_flush
     # A forked child usually ends with os._exit.
-    _skips_exit_handlers, _has_multiprocessing_finalizer, _flush_after_run = True, False, None
+    _skips_exit_handlers, _has_multiprocessing_finalizer, _failed_flush = True, False, None
     _open_spans.clear()
     _open_runs.clear()
     dispatcher.after_fork()

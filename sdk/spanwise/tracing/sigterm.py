@@ -127,7 +127,7 @@ class SigtermGuard:
 
 
 def _is_writing_a_span(frame: FrameType | None) -> bool:
-    while frame and frame.f_globals.get("__name__") != "spanwise.tracing.span":
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.span":
         frame = frame.f_back
     return frame is not None
 
