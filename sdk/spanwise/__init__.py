@@ -32,6 +32,7 @@ from spanwise.errors import (
 )
 from spanwise.events import Event, add_stream_item, items_to_stream
 from spanwise.items import (
+    Citation,
     ContextSummary,
     File,
     InputFile,
@@ -60,8 +61,10 @@ from spanwise.tools import (
     Tools,
     external_tool,
     file_tools,
+    provider_tool,
     task_tools,
     tool,
+    web_search,
 )
 from spanwise.tracing import TraceEvent, configure_tracing, flush_tracing, new_trace, register_global_tracer, with_trace
 from spanwise.usage import Usage
@@ -74,6 +77,7 @@ __all__ = [
     "Approve",
     "Budget",
     "BudgetError",
+    "Citation",
     "Commit",
     "Compactor",
     "Context",
@@ -133,8 +137,10 @@ __all__ = [
     "items_to_stream",
     "load_history",
     "new_trace",
+    "provider_tool",
     "register_global_tracer",
     "task_tools",
     "tool",
+    "web_search",
     "with_trace",
 ]

@@ -35,6 +35,7 @@ FailureKind = Literal[
     "client",
     "context_overflow",
     "unsupported_file",
+    "unsupported_tool",
     "content_filter",
     "unknown",
 ]
@@ -84,6 +85,7 @@ _ADVICE: dict[FailureKind, str] = {
     "model_unavailable": "Check the model's name, or add a fallback model.",
     "context_overflow": "Shorten the input, or add the Compactor middleware.",
     "unsupported_file": "Convert the file, or add a model that takes it.",
+    "unsupported_tool": "Remove the provider's tool, or add a model that has it.",
     "content_filter": "Change the input, or add a fallback model.",
     "client": "Check the model's settings and the request.",
     "network": "Check the server's address, or add a fallback model.",

@@ -129,6 +129,39 @@ class ContextSummaryEvent(_ItemEvent):
 
 
 @dataclass
+class PartialOutput(_Event):
+    """The structured answer so far, as plain data that has not been validated. Its last string may be unfinished."""
+
+    output: Any
+    type: Literal["partial_output"] = field(default="partial_output", init=False, repr=False)
+
+
+@dataclass
+class AnswerSentBack(_Event):
+    """The answer that was just streamed is not valid, so the model is asked again."""
+
+    problem: str
+    type: Literal["answer_sent_back"] = field(default="answer_sent_back", init=False, repr=False)
+
+
+@dataclass
+class ToolProgress(_Event):
+    """What a running tool passed to `ctx.progress`."""
+
+    tool_use_id: str
+    name: str
+    text: str
+    type: Literal["tool_progress"] = field(default="tool_progress", init=False, repr=False)
+
+
+@dataclass
+class Handoff(_Event):
+    from_agent: str
+    to_agent: str
+    type: Literal["handoff"] = field(default="handoff", init=False, repr=False)
+
+
+@dataclass
 class UsageEvent(_Event):
     """What one model call used."""
 
@@ -165,6 +198,10 @@ Event = (
     | ToolResultTextEvent
     | ToolResultFileEvent
     | ContextSummaryEvent
+    | PartialOutput
+    | AnswerSentBack
+    | ToolProgress
+    | Handoff
     | UsageEvent
     | AttemptDiscarded
     | ModelSwitched

@@ -134,6 +134,8 @@ class InputText(_Item):
 
     content: str
     type: Literal["input_text"] = field(default="input_text", kw_only=True, repr=False)
+    # True on the message with which a run sends an invalid answer back. No user wrote it.
+    sends_back: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,8 @@ class OutputText(_Item):
 
     content: str
     type: Literal["output_text"] = field(default="output_text", kw_only=True, repr=False)
+    # The sources that a provider gave for this text, as a JSON list of `Citation`s.
+    citations: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -190,6 +194,8 @@ class ToolUse(_Item):
     edited_arguments: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     # True on the call through which the model gives a structured answer.
     is_answer: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # The agent to which the call handed the conversation.
+    handed_to: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     # As JSON, if the call ended the run with an output.
     run_output: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
@@ -316,6 +322,24 @@ class ToolDef:
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ProviderTool:
+    """A tool that the provider runs, from `web_search()` or `provider_tool(...)`. The first has no provider."""
+
+    name: str
+    provider: str | None = None
+    definition: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Citation:
+    """A source of an answer, from `result.citations`. `text` is the passage that the provider tied to it, if any."""
+
+    url: str
+    title: str | None = None
+    text: str | None = None
 
 
 @lru_cache(maxsize=4096)

@@ -39,7 +39,7 @@ async def test_events_rebuild_the_history():
         add_stream_item(rebuilt, event)
     assert rebuilt == stream.result.new_items
     assert results(events) == ["finished", "slow"] and results(rebuilt) == ["slow", "finished"]
-    assert [event.type for event in events[4:8]] == ["tool_use_start"] * 2 + ["tool_use"] * 2
+    assert [event.type for event in events[4:10]] == ["tool_use_start", "delta_tool_arguments"] * 2 + ["tool_use"] * 2
 
 
 @pytest.mark.parametrize("how", ["break", "break in with", "raise", "cancel", "drop", "aclose"])

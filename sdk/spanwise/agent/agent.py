@@ -1,51 +1,56 @@
 """The Agent: a description of what to run. It holds no run state, so one instance serves many runs at once."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, get_args, overload
 
 from spanwise.agent.blocking import run_blocking
+from spanwise.agent.handoffs import HandoffTool
 from spanwise.agent.nesting import sub_agent_tool
-from spanwise.agent.options import Input, RunOptions, read_input, read_options
-from spanwise.agent.override import overridden, overriding
+from spanwise.agent.options import Input, Models, RunOptions, read_input, read_models, read_options
+from spanwise.agent.override import Place, overridden, overriding
 from spanwise.agent.stream import RunStream
+from spanwise.agent.toolkit import ToolLike, check_deps, sort_tools
 from spanwise.core.config import AgentConfig
 from spanwise.core.hooks import hook_table
 from spanwise.core.lifecycle import execute
 from spanwise.core.output import OutputTool
 from spanwise.core.result import Output, RunResult
 from spanwise.core.run import Run, Scope, enclosing_scope
-from spanwise.core.spec import Instructions, Spec
+from spanwise.core.spec import Spec
 from spanwise.errors import ModelFailure
-from spanwise.models import Model, RetryStrategy, resolve_model
+from spanwise.models import RetryStrategy
 from spanwise.models.protocol import prepare
-from spanwise.tools import Tool, Tools
-from spanwise.tools.approval import check_toolset
-from spanwise.tools.callee import Callee, index_tools
-from spanwise.tools.options import require
+from spanwise.tools import RunContext, Tool
+from spanwise.tools.callee import index_tools
+from spanwise.tools.options import check_takes, require
 from spanwise.tools.tool import NeedsApproval
 from spanwise.tools.toolset import held_open
+from spanwise.tools.typed import Enabled, Needs
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-Models = str | Model | Sequence[str | Model]
-ToolLike = Callee | Tools | Callable[..., Any]
+_Answer = TypeVar("_Answer")
+_Deps = TypeVar("_Deps")
 
 
-class _AgentOptions(TypedDict, total=False):
+class _AgentOptions(TypedDict, Generic[_Answer, _Deps], total=False):
     name: str
     description: str | None
-    instructions: Instructions
-    tools: Iterable[ToolLike | Sequence[ToolLike]]
+    instructions: str | Callable[[RunContext[_Deps]], str | Awaitable[str]] | None
+    tools: Iterable[ToolLike[_Deps] | Sequence[ToolLike[_Deps]]]
+    handoffs: "Sequence[Agent[Any, _Deps]] | Callable[[], Sequence[Agent[Any, _Deps]]]"
+    validate: Callable[[RunContext[_Deps], _Answer], object] | None
     retry_strategy: RetryStrategy | None
     middleware: Sequence[object]
     config: AgentConfig | None
 
 
-class Agent(Generic[Output]):
+class Agent(Generic[Output, Needs]):
     """A model with instructions and tools. One instance serves many runs at once.
 
         agent = Agent("openai:gpt-4.1-mini", instructions="Be brief.", tools=[divide])
@@ -58,6 +63,10 @@ class Agent(Generic[Output]):
         instructions: A string, or a function (sync or async) of a `RunContext`, called once a run.
         tools: Functions, tools and toolsets.
         output: A type that pydantic can validate, for a structured answer. By default the answer is text.
+        deps_type: The type of a run's `deps`, for type checkers to hold runs and tools to.
+        validate: A function (sync or async) of the `RunContext` and the output. To send the answer back to the model,
+            it raises `ToolError` with the reason.
+        handoffs: Agents to which the model may hand the conversation, or a function that returns them, for cycles.
         retry_strategy: What to do when a model fails.
         middleware: Objects with hooks, such as `Conversation`. They run in this order.
         config: Model settings and limits.
@@ -65,19 +74,52 @@ class Agent(Generic[Output]):
 
     @overload
     def __init__(
-        self: "Agent[str]", model: Models, *, output: None = None, **options: Unpack[_AgentOptions]
+        self: "Agent[str, Any]",
+        model: Models,
+        *,
+        output: None = None,
+        deps_type: None = None,
+        **options: Unpack[_AgentOptions[str, Any]],
     ) -> None: ...
     @overload
-    def __init__(self, model: Models, *, output: "TypeForm[Output]", **options: Unpack[_AgentOptions]) -> None: ...
+    def __init__(
+        self: "Agent[_Answer, Any]",
+        model: Models,
+        *,
+        output: "TypeForm[_Answer]",
+        deps_type: None = None,
+        **options: Unpack[_AgentOptions[_Answer, Any]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Agent[str, _Deps]",
+        model: Models,
+        *,
+        output: None = None,
+        deps_type: "TypeForm[_Deps]",
+        **options: Unpack[_AgentOptions[str, _Deps]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Agent[_Answer, _Deps]",
+        model: Models,
+        *,
+        output: "TypeForm[_Answer]",
+        deps_type: "TypeForm[_Deps]",
+        **options: Unpack[_AgentOptions[_Answer, _Deps]],
+    ) -> None: ...
     def __init__(
         self,
         model: Models,
         *,
         name: str = "agent",
         description: str | None = None,
-        instructions: Instructions = None,
-        tools: Iterable[ToolLike | Sequence[ToolLike]] = (),
+        instructions: str | Callable[[RunContext[Any]], str | Awaitable[str]] | None = None,
+        tools: Iterable[Any] = (),
         output: Any = None,
+        deps_type: Any = None,
+        validate: Callable[[RunContext[Any], Any], object] | None = None,
+        handoffs: "Sequence[Agent[Any]] | Callable[[], Sequence[Agent[Any]]]" = (),
         retry_strategy: RetryStrategy | None = None,
         middleware: Sequence[object] = (),
         config: AgentConfig | None = None,
@@ -90,9 +132,12 @@ class Agent(Generic[Output]):
         is_valid = isinstance(retry_strategy, RetryStrategy | None)
         require(is_valid, owner, "retry_strategy", "a RetryStrategy", retry_strategy)
         require(isinstance(config, AgentConfig | None), owner, "config", "an AgentConfig", config)
-        self.models = _resolve_models(model)
+        if validate is not None:
+            check_takes(owner, "validate", validate, "ctx", "output")
+        self.models = read_models(model)
         self.name, self.description, self.instructions = name, description, instructions
-        self.tools, self.toolsets = _sort_tools(tools)
+        self.tools, self.toolsets, self.provider_tools = sort_tools(tools)
+        self.deps_type, self.validate, self.handoffs = deps_type, validate, handoffs
         self.output_tool = None if output in (None, str) else OutputTool(output)
         self.tool_index = index_tools([*self.tools, self.output_tool] if self.output_tool else self.tools)
         self.retry_strategy = retry_strategy or RetryStrategy()
@@ -101,16 +146,28 @@ class Agent(Generic[Output]):
         self._hooks = hook_table(self.middleware)
         self._held: list[AsyncExitStack] = []
         self._original = self
+        self._handoff_tool = HandoffTool(name, description)
+        for tool in self.tools if deps_type is not None else ():
+            check_deps(name, deps_type, f"The tool {tool.name}", tool.deps_type)
+        if not callable(handoffs) and not self.toolsets:
+            self._check_tool_choice(self._own_spec(Place(self, None)))
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
-    async def run(self, input: Input = (), **options: Unpack[RunOptions]) -> RunResult[Output]:
+    @overload
+    async def run(
+        self: "Agent[Output, None]", input: Input = (), *, deps: Needs = ..., **options: Unpack[RunOptions]
+    ) -> RunResult[Output]: ...
+    @overload
+    async def run(self, input: Input = (), *, deps: Needs, **options: Unpack[RunOptions]) -> RunResult[Output]: ...
+    async def run(self, input: Input = (), *, deps: Any = None, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """Run until the model answers or a call must wait. Raises an `AgentError` if it ends without either.
 
         Args:
             input: A string, or a list of items or of dicts shaped like items.
             deps: Anything. Tools, instructions and hooks get it as `ctx.deps`.
+            model: Replaces the agent's for this run, and that of any agent that it hands off to. So does `config`.
             max_turns: Replaces the config's.
             conversation_id: Goes on spans, and selects the stored history under `Conversation`.
             run_id: With `Conversation`, makes the run durable: called again, it goes on from where it stood.
@@ -118,22 +175,60 @@ class Agent(Generic[Output]):
             approvals: By call id, a decision for each waiting call: True, False, `Approve`, `Deny` or `Supply`.
             attributes: Go on the run's spans.
         """
-        return await execute(self._new_run(input, options))
+        return await execute(self._new_run(input, deps, options))
 
-    def run_sync(self, input: Input = (), **options: Unpack[RunOptions]) -> RunResult[Output]:
+    @overload
+    def run_sync(
+        self: "Agent[Output, None]", input: Input = (), *, deps: Needs = ..., **options: Unpack[RunOptions]
+    ) -> RunResult[Output]: ...
+    @overload
+    def run_sync(self, input: Input = (), *, deps: Needs, **options: Unpack[RunOptions]) -> RunResult[Output]: ...
+    def run_sync(self, input: Input = (), *, deps: Any = None, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """`run` for sync code. It blocks until the run ends, and works under a running loop too, as in a notebook."""
-        return run_blocking(self.run(input, **options))
+        return run_blocking(self.run(input, deps=deps, **options))
 
-    def stream(self, input: Input = (), *, nested: bool = False, **options: Unpack[RunOptions]) -> RunStream[Output]:
+    @overload
+    def stream(
+        self: "Agent[Output, None]",
+        input: Input = (),
+        *,
+        deps: Needs = ...,
+        nested: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> RunStream[Output]: ...
+    @overload
+    def stream(
+        self, input: Input = (), *, deps: Needs, nested: bool = False, **options: Unpack[RunOptions]
+    ) -> RunStream[Output]: ...
+    def stream(
+        self, input: Input = (), *, deps: Any = None, nested: bool = False, **options: Unpack[RunOptions]
+    ) -> RunStream[Output]:
         """`run` as events: `async for event in agent.stream(...)`. With `nested`, sub-agents' events arrive too."""
-        return RunStream(self._new_run(input, options), nested)
+        return RunStream(self._new_run(input, deps, options), nested)
 
     def as_tool(
-        self, name: str | None = None, description: str | None = None, *, needs_approval: NeedsApproval = False
-    ) -> Tool:
-        """This agent as another's tool. It gets the caller's deps, and starts with an empty history."""
-        summary = description or self.description or f"Ask the {self.name} agent."
-        return sub_agent_tool(self, self._spec, name or self.name, summary, needs_approval)
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        parameters: Any = None,
+        needs_approval: NeedsApproval = False,
+        enabled: Enabled = True,
+    ) -> Tool[Needs]:
+        """This agent as another's tool. It gets the caller's deps, and starts with an empty history.
+
+        The model gives it one text, `input`. With a type as `parameters`, `input` is a value of that type instead,
+        which the agent gets as JSON. The other options are those of `Tool`.
+        """
+        return sub_agent_tool(
+            self,
+            self._spec,
+            name=name or self.name,
+            description=description or self.description or f"Ask the {self.name} agent.",
+            parameters=parameters,
+            needs_approval=needs_approval,
+            enabled=enabled,
+        )
 
     def with_middleware(self, *middleware: object, after: object = None) -> Self:
         """A copy of this agent with more middleware: ahead of its own, or straight after the one given as `after`."""
@@ -144,15 +239,19 @@ class Agent(Generic[Output]):
         return agent
 
     def override(
-        self, *, model: Models | None = None, tools: Iterable[ToolLike] | None = None
+        self, *, model: Models | None = None, tools: Iterable[ToolLike[Needs]] | None = None
     ) -> AbstractContextManager[None]:
         """For tests: inside `with agent.override(...)`, and nowhere else, the agent runs on these models or tools."""
-        changes: dict[str, Any] = {} if model is None else {"models": _resolve_models(model)}
-        if tools is not None:
-            changes["tools"], changes["toolsets"] = _sort_tools(tools)
+        changes: dict[str, Any] = {} if model is None else {"models": read_models(model)}
+        kit = None if tools is None else sort_tools(tools)
 
-        def apply(spec: Spec, agent: Any, scope: Scope | None) -> Spec:
-            return replace(spec, **changes) if self in (agent, agent._original) else spec
+        def apply(spec: Spec, place: Place) -> Spec:
+            if self not in (place.agent, place.agent._original):
+                return spec
+            if kit is not None:
+                handoffs = [tool for tool in spec.tools if isinstance(tool, HandoffTool)]
+                spec = replace(spec, **kit._replace(tools=kit.tools + handoffs)._asdict())
+            return replace(spec, **changes)
 
         return overriding(apply)
 
@@ -172,60 +271,97 @@ class Agent(Generic[Output]):
     async def __aexit__(self, *error: object) -> None:
         await self._held.pop().aclose()
 
-    def _new_run(self, input: Input, options: RunOptions) -> Run:
-        spec, *reachable = self.reachable_specs(enclosing_scope())
-        spec = replace(spec, reachable=reachable) if reachable else spec
-        return Run(spec, read_options(options), read_input(input))
+    def _new_run(self, input: Input, deps: Any, options: RunOptions) -> Run:
+        chosen = read_options(deps, options)
+        if (
+            deps is None
+            and self.deps_type not in (None, Any, object, NoneType)
+            and NoneType not in get_args(self.deps_type)
+        ):
+            raise TypeError(
+                f"{self.name} needs deps=, of the type {getattr(self.deps_type, '__name__', self.deps_type)}."
+            )
+        changes: dict[str, Any] = {}
+        if (model := options.get("model")) is not None:
+            changes["models"] = read_models(model)
+        if (config := options.get("config")) is not None:
+            changes["config"] = config
+        spec = self._spec(enclosing_scope(), changes)
+        if reachable := _below(spec, self):
+            spec = replace(spec, reachable=reachable)
+        return Run(spec, chosen, read_input(input))
 
-    def _spec(self, scope: Scope | None) -> Spec:
+    def reachable_specs(self) -> list[Spec]:
+        """What this agent runs on, and then what each agent does that it can hand off to or call."""
+        spec = self._spec(None)
+        return [spec, *spec.team.values(), *_below(spec, self)]
+
+    def _spec(self, scope: Scope | None, changes: dict[str, Any] | None = None) -> Spec:
+        """For a run that this agent begins. `changes` are the run's own settings."""
+        spec = self._own_spec(Place(self, scope), changes)
+        if spec.config.tool_choice and not spec.toolsets:
+            self._check_tool_choice(spec)
+        if not self.handoffs:
+            return spec
+        place = Place(None, scope, spec)
+        team = {name: one._own_spec(place._replace(agent=one), changes) for name, one in self._team().items()}
+        return replace(spec, team=team)
+
+    def _own_spec(self, place: Place, changes: dict[str, Any] | None = None) -> Spec:
+        # An agent that takes over answers the first agent's caller, so that one's output type and checks apply too.
+        first, validators = place.first, [self.validate] if self.validate else []
         spec = Spec(
             self.name,
             self.description,
             self.instructions,
             self.models,
-            self.tools,
+            [*self.tools, *(one._handoff_tool for one in self._targets())] if self.handoffs else self.tools,
             self.toolsets,
-            self.output_tool,
+            self.provider_tools,
+            self.output_tool or (first.output_tool if first else None),
+            [*validators, *(one for one in first.validators if one not in validators)] if first else validators,
             self.retry_strategy,
             self._hooks,
             self.config,
         )
-        return overridden(spec, self, scope)
+        return overridden(replace(spec, **changes) if changes else spec, place)
 
-    def reachable_specs(self, scope: Scope | None = None) -> list[Spec]:
-        """What this agent runs on, and then what each agent below it does."""
-        specs, seen = [self._spec(scope)], {self}
-        for spec in specs:
-            for tool in spec.tools:
-                if tool.agent is not None and tool.agent not in seen:
-                    seen.add(tool.agent)
-                    specs.append(tool.agent._spec(None))
-        return specs
+    def _check_tool_choice(self, spec: Spec) -> None:
+        index_tools(spec.tools)
+        spec.config.check_tool_choice([tool.name for tool in spec.tools])
+
+    def _targets(self) -> "Sequence[Agent[Any]]":
+        targets = self.handoffs() if callable(self.handoffs) else self.handoffs
+        is_valid = isinstance(targets, Sequence) and all(isinstance(one, Agent) for one in targets)
+        require(is_valid, f"Agent {self.name}", "handoffs", "a list of agents, or a function that gives one", targets)
+        return targets
+
+    def _team(self) -> "dict[str, Agent[Any]]":
+        """The other agents that a conversation can reach by handoffs. The history records them by name."""
+        members: list[Agent[Any]] = [self]
+        by_name: dict[str, Agent[Any]] = {self.name: self}
+        for member in members:
+            for target in member._targets():
+                if target.name not in by_name:
+                    by_name[target.name] = target
+                    members.append(target)
+                    check_deps(self.name, self.deps_type, target.name, target.deps_type)
+                elif by_name[target.name]._original is not target._original:
+                    raise ValueError(
+                        f"Two agents that hand off are both named {target.name!r}. Give each its own name=."
+                    )
+        del by_name[self.name]
+        return by_name
 
 
-def _resolve_models(model: Models) -> list[Model]:
-    models = [resolve_model(one) for one in model] if isinstance(model, list | tuple) else [resolve_model(model)]  # type: ignore[arg-type]
-    if not models:
-        raise ValueError("An agent needs at least one model.")
-    return models
-
-
-def _sort_tools(given: Iterable[ToolLike | Sequence[ToolLike]]) -> tuple[list[Callee], list[Tools]]:
-    tools: list[Callee] = []
-    toolsets: list[Tools] = []
-    for entry in given:
-        if isinstance(entry, Callee):
-            tools.append(entry)
-        elif isinstance(entry, list | tuple):
-            more_tools, more_toolsets = _sort_tools(entry)
-            tools += more_tools
-            toolsets += more_toolsets
-        elif isinstance(entry, Tools):
-            check_toolset(entry)
-            toolsets.append(entry)
-        elif callable(entry):
-            tools.append(Tool(execute=entry))
-        else:
-            hint = "Pass agent.as_tool()." if isinstance(entry, Agent) else "Pass a function, a Tool or a toolset."
-            raise TypeError(f"{entry!r} is not a tool. {hint}")
-    return tools, toolsets
+def _below(spec: Spec, agent: Agent[Any]) -> list[Spec]:
+    """The specs of the sub-agents that a run can reach, at any depth."""
+    specs, seen = [spec, *spec.team.values()], {agent}
+    own_count = len(specs)
+    for one in specs:
+        for tool in one.tools:
+            if tool.agent is not None and tool.agent not in seen:
+                seen.add(tool.agent)
+                nested = tool.agent._spec(None)
+                specs += [nested, *nested.team.values()]
+    return specs[own_count:]

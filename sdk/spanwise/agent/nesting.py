@@ -10,12 +10,12 @@ from spanwise.errors import ToolError
 from spanwise.items import InputText
 from spanwise.tools import RunContext, Tool
 from spanwise.tools.callee import Paused
-from spanwise.tools.tool import NeedsApproval
+from spanwise.tools.results import to_text
 
 
-def sub_agent_tool(
-    agent: object, make_spec: Callable[[Scope], Spec], name: str, description: str, needs_approval: NeedsApproval
-) -> Tool:
+def sub_agent_tool(agent: Any, make_spec: Callable[[Scope], Spec], **options: Any) -> Tool:
+    """`options` are those of `Tool`."""
+
     async def delegate(input: str, ctx: RunContext[Any]) -> Any:
         """
         Args:
@@ -23,19 +23,22 @@ def sub_agent_tool(
         """
         scope = current_scope.get()
         if scope is None or scope.call is None:
-            raise TypeError(f"Only an agent can call the tool {name}. Call the sub-agent's run method instead.")
+            raise TypeError(f"Only an agent can call the tool {tool.name}. Call the sub-agent's run method instead.")
         goes_on = ctx.tool_use_id in scope.run.record.histories
         if not goes_on and not input.strip():
             raise ToolError("The input is empty. Say what the agent should do.")
-        options = Options(deps=ctx.deps, approvals=scope.run.options.approvals if goes_on else {})
-        result = await execute(Run(make_spec(scope), options, [InputText(input)], key=ctx.tool_use_id))
+        chosen = Options(deps=ctx.deps, approvals=scope.run.options.approvals if goes_on else {})
+        result = await execute(Run(make_spec(scope), chosen, [InputText(input)], key=ctx.tool_use_id))
         if result.finish_reason == "approval":
             return Paused()
         if result.finish_reason == "length":
             return f"{result.output_text}\n(This answer was cut off at the token limit.)"
         return result.output
 
+    async def delegate_value(input: Any, ctx: RunContext[Any]) -> Any:
+        return await delegate(to_text(input), ctx)
+
     # Idempotent, because invoking it again goes on from its recorded rows.
-    tool = Tool(execute=delegate, name=name, description=description, needs_approval=needs_approval, idempotent=True)
-    tool.agent = agent
+    tool = Tool(execute=delegate if options["parameters"] is None else delegate_value, idempotent=True, **options)
+    tool.agent, tool.deps_type, tool.is_part_of_the_loop = agent, agent.deps_type, True
     return tool

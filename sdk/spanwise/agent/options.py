@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from spanwise.core.budget import Budget
-from spanwise.core.config import require_count
+from spanwise.core.config import AgentConfig, require_count
 from spanwise.core.decisions import Approvals, to_decision
 from spanwise.core.spec import Options
 from spanwise.items import InputText, Item, to_items
+from spanwise.models import Model, resolve_model
 
 Input = str | Sequence[Item | Mapping[str, Any]]
 
 
+Models = str | Model | Sequence[str | Model]
+
+
 class RunOptions(TypedDict, total=False):
-    deps: Any
+    model: Models | None
+    config: AgentConfig | None
     max_turns: int | None
     conversation_id: str | None
     run_id: str | None
@@ -25,6 +30,7 @@ class RunOptions(TypedDict, total=False):
 _TYPES: dict[str, tuple[type, str]] = {
     "conversation_id": (str, "a string"),
     "run_id": (str, "a string"),
+    "config": (AgentConfig, "an AgentConfig"),
     "budget": (Budget, "a Budget"),
     "approvals": (Mapping, "a dict from call ids to decisions"),
     "attributes": (Mapping, "a dict"),
@@ -38,11 +44,18 @@ def read_input(input: Input) -> list[Item]:
     return [InputText(input)] if isinstance(input, str) else to_items(input)
 
 
-def read_options(options: RunOptions) -> Options:
-    if not options:
+def read_models(given: Models) -> list[Model]:
+    models = [resolve_model(one) for one in (given if isinstance(given, list | tuple) else [given])]  # type: ignore[arg-type]
+    if not models:
+        raise ValueError("An agent needs at least one model.")
+    return models
+
+
+def read_options(deps: Any, options: RunOptions) -> Options:
+    if not options and deps is None:
         return _NO_OPTIONS
     if unknown := options.keys() - RunOptions.__annotations__.keys():
-        raise TypeError(f"Unknown option {min(unknown)}. A run takes: {', '.join(RunOptions.__annotations__)}.")
+        raise TypeError(f"Unknown option {min(unknown)}. A run takes: deps, {', '.join(RunOptions.__annotations__)}.")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     for name, (kind, words) in _TYPES.items():
         if name in given and not isinstance(given[name], kind):
@@ -55,4 +68,4 @@ def read_options(options: RunOptions) -> Options:
     given["approvals"] = dict(given.get("approvals", {}))
     for decision in given["approvals"].values():
         to_decision(decision)
-    return Options(**given)
+    return Options(deps, **{name: value for name, value in given.items() if name not in ("model", "config")})

@@ -3,12 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from spanwise.core.run import Scope
 from spanwise.core.spec import Spec
 
-# Gets an agent's spec, the agent, and the scope that its run nests in. Returns the spec to use.
-Override = Callable[[Spec, object, Scope | None], Spec]
+
+class Place(NamedTuple):
+    """Where a spec is about to be used."""
+
+    agent: Any
+    # What the run nests in.
+    scope: Scope | None
+    # For an agent that may take the run over: the spec of the agent that begins it.
+    first: Spec | None = None
+
+
+Override = Callable[[Spec, Place], Spec]
 
 _overrides: ContextVar[tuple[Override, ...]] = ContextVar("spanwise_overrides", default=())
 
@@ -22,7 +33,7 @@ def overriding(override: Override) -> Iterator[None]:
         _overrides.reset(token)
 
 
-def overridden(spec: Spec, agent: object, scope: Scope | None) -> Spec:
+def overridden(spec: Spec, place: Place) -> Spec:
     for override in _overrides.get():
-        spec = override(spec, agent, scope)
+        spec = override(spec, place)
     return spec

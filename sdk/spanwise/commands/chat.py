@@ -165,9 +165,17 @@ class _Chat:
             self._terminal.note(f"that answer broke off ({event.kind}); ignore it")
         elif event.type == "model_switched":
             self._terminal.note(f"{who}{event.from_model} failed ({event.kind}); falling back to {event.to_model}")
+        elif event.type == "tool_progress":
+            self._terminal.note(f"{who}{event.name}: {event.text}")
+        elif event.type == "provider_tool_use":
+            self._terminal.note(f"{who}{event.name} {event.content}")
+        elif event.type == "handoff":
+            self._terminal.note(f"{who}{event.from_agent} hands over to {event.to_agent}")
+        elif event.type == "answer_sent_back":
+            self._terminal.note(f"{who}that answer was sent back: {event.problem}")
         elif event.type == "context_summary":
             self._terminal.note(f"{who}older turns summarised")
-        if not who and event.type in ("tool_use", "attempt_discarded"):
+        if not who and event.type in ("tool_use", "attempt_discarded", "answer_sent_back"):
             self._shown = ""
 
 

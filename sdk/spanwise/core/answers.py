@@ -1,13 +1,16 @@
-"""Decides whether a settled turn is the run's answer, and sends an invalid structured one back."""
+"""Decides whether a settled turn is the run's answer, and sends one back that is not valid."""
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from spanwise.core.output import gave_up
 from spanwise.core.run import Run
 from spanwise.core.state import Ending
+from spanwise.errors import AgentError, ToolError
+from spanwise.events import AnswerSentBack
 from spanwise.items import InputText, OutputText, ToolUse
+from spanwise.threads import resolved
 from spanwise.tools import ToolResult
 from spanwise.tools.results import to_text
 
@@ -18,7 +21,7 @@ class Answer(NamedTuple):
 
 
 def stored_answer(run: Run, ending: Ending) -> Answer:
-    output_tool = run.spec.output_tool
+    output_tool = run.first_spec.team.get(run.progress.agent or "", run.first_spec).output_tool
     if ending.output_json is None:
         return Answer(ending, None if ending.reason == "approval" else ending.text)
     if output_tool is None:
@@ -44,11 +47,9 @@ def from_text(run: Run, text: str) -> Answer | None:
             raise ValueError("It was cut off at the token limit.")
         value = output_tool.parse_answer(text)
     except ValueError as problem:
-        _count_invalid_answer(run, str(problem))
+        _send_back(run, "schema", str(problem), output_tool.repair_prompt(str(problem)))
         # A model that answers in text is done with its tools. Without them a server can enforce the schema.
         progress.tools_withdrawn = True
-        prompt = InputText(output_tool.repair_prompt(str(problem)))
-        run.history.add(run.span.messages.record([prompt], "added"), "loop")
         return None
     return Answer(Ending("stop", to_text(value), text), value)
 
@@ -72,13 +73,36 @@ def from_calls(run: Run, results: Mapping[str, ToolResult]) -> Answer | None:
     run.progress.reason = "after_tools"
     if invalid := next((call for call in made if call.is_answer), None):
         result = results.get(invalid.tool_use_id)
-        _count_invalid_answer(run, result.text if result else "It did not fit the output type.")
+        # The call's result has told the model what is wrong.
+        _send_back(run, "schema", result.text if result else "It did not fit the output type.", prompt=None)
     return None
 
 
-def _count_invalid_answer(run: Run, problem: str) -> None:
+async def validated(run: Run, answer: Answer) -> Answer | None:
+    """The answer, if the agent's `validate` functions take it. After a handoff that includes the first agent's."""
+    for validate in run.spec.validators:
+        try:
+            verdict = await resolved(validate(run.tool_context(), answer.output))
+            if verdict is False and answer.output is not False:
+                raise TypeError("validate returned False. To reject an answer, raise ToolError with the reason.")
+        except ToolError as problem:
+            _send_back(run, "validate", str(problem), f"That answer was not accepted: {problem}\nGive a new one.")
+            run.progress.tools_withdrawn = False
+            return None
+        except Exception as error:
+            if fatal := run.find_fatal(error):
+                raise fatal from fatal.__cause__
+            raise AgentError(f"The validate function of {run.spec.name} raised {error!r}") from error
+    return answer
+
+
+def _send_back(run: Run, check: Literal["schema", "validate"], problem: str, prompt: str | None) -> None:
     progress = run.progress
     if progress.invalid_answers >= run.spec.retry_strategy.output_repairs:
         raise gave_up(problem, progress.invalid_answers + 1) from None
     progress.invalid_answers += 1
     progress.reason = "output_repair"
+    run.span.answer_sent_back(check, problem)
+    run.events.emit(AnswerSentBack(problem))
+    if prompt is not None:
+        run.history.add(run.span.messages.record([InputText(prompt, sends_back=True)], "added"), "loop")

@@ -42,6 +42,8 @@ async def attempt(
     )
     with span:
         span.set_settings(request.temperature, request.max_tokens, request.reasoning_effort)
+        if request.tool_choice or request.provider_tools:
+            span.set_tool_settings(request.tool_choice, [tool.name for tool in request.provider_tools])
         span.describe_request(request.instructions, request.messages, request.all_tools)
         draft = Draft(run, span, emits=emits)
         clock = AttemptClock(run.spec.config.api_timeout, details.first_token_timeout, strategy.idle_timeout)
@@ -64,6 +66,8 @@ async def _receive(
 ) -> ModelResponse:
     channels, stream = run.events.channels, None
     try:
+        if request.provider_tools and not getattr(model, "runs_provider_tools", False):
+            raise ModelFailure("unsupported_tool", f"This model has no {request.provider_tools[0].name}.")
         stream = model.stream(request)
         async for event in stream:
             if clock.last_activity is None:

@@ -25,7 +25,15 @@ _MOVES: dict[tuple[CallStatus | None, Move], CallStatus] = {
     ("running", "wait"): "waiting",
 }
 # The fields of a ToolUse that only a move changes.
-RECORDED_FIELDS = ("call_status", "waits_for", "paused_trace_id", "decided_by", "edited_arguments", "run_output")
+RECORDED_FIELDS = (
+    "call_status",
+    "waits_for",
+    "paused_trace_id",
+    "decided_by",
+    "edited_arguments",
+    "handed_to",
+    "run_output",
+)
 _PROPOSED: dict[str, str | None] = dict.fromkeys(RECORDED_FIELDS) | {"call_status": "proposed"}
 
 NOT_RUN = "The call was interrupted before it began. It did not run."

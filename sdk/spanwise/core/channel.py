@@ -38,13 +38,19 @@ class Channel:
     def _wake_reader(self) -> None:
         if (reader := self._reader) is None:
             return
-        if asyncio.get_running_loop() is not self._loop:
-            # A sub-agent that a sync tool runs has its own thread and loop.
+        if not self._is_on_own_loop():
+            # A sync tool has its own thread, and a sub-agent that it runs has its own loop.
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._wake_reader)
         elif not reader.done():
             self._reader = None
             reader.set_result(None)
+
+    def _is_on_own_loop(self) -> bool:
+        try:
+            return asyncio.get_running_loop() is self._loop
+        except RuntimeError:
+            return False
 
     @property
     def full(self) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from spanwise.core.partial_output import PartialReader
 from spanwise.core.repair import claim_id
 from spanwise.core.run import Run
-from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, ToolUseStart
+from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, Event, ToolUseStart
 from spanwise.item_ids import new_item_id, random_id
 from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse
 from spanwise.tracing.span import Span
@@ -26,6 +27,8 @@ class _Part:
     pieces: list[str] = field(default_factory=list)
     tool_use_id: str = ""
     name: str = ""
+    # For a part that may be the structured answer.
+    partial: PartialReader | None = None
 
     def so_far(self) -> OutputItem:
         if self.type == "tool_use":
@@ -40,6 +43,7 @@ class Draft:
         self.texts: deque[_Part] = deque()
         self.calls: deque[_Part] = deque()
         self._by_given_id: dict[str, _Part] = {}
+        self._text_so_far: PartialReader | None = None
 
     def _begin(self, item_type: str, now: int) -> _Part:
         span = self._run.span.messages.start(item_type, "model", self._model_span, now)
@@ -56,17 +60,34 @@ class Draft:
         starts = event.starts_item or not self.texts or self.texts[-1].type != item_type
         if starts:
             self.texts.append(self._begin(item_type, now))
+            self.texts[-1].partial = self._text_reader() if item_type == "output_text" else None
         part = self.texts[-1]
         part.pieces.append(event.delta)
         part.last_delta_at = now
         if self._emits:
             self._run.events.emit(type(event)(event.delta, starts, item_id=part.item_id, span_id=part.span_id))
+            if part.partial:
+                self._emit(part.partial.add(event.delta))
+
+    def _new_reader(self) -> PartialReader | None:
+        output_tool = self._run.spec.output_tool
+        return PartialReader(is_wrapped=output_tool.is_wrapped) if self._emits and output_tool else None
+
+    def _text_reader(self) -> PartialReader | None:
+        """One for all of the response's text, which a provider may split into several items."""
+        self._text_so_far = self._text_so_far or self._new_reader()
+        return self._text_so_far
+
+    def _emit(self, event: Event | None) -> None:
+        if event is not None:
+            self._run.events.emit(event)
 
     def start_call(self, event: ToolUseStart, now: int) -> None:
         part = self._by_given_id[event.tool_use_id] = self._begin("tool_use", now)
         tool = self._run.toolbox.by_name.get(event.name)
         part.tool_use_id = unique_call_id(self._run, event.tool_use_id, event.name)
         part.name = tool.name if tool else event.name
+        part.partial = self._new_reader() if tool and tool is self._run.spec.output_tool else None
         self.calls.append(part)
         if self._emits:
             self._run.events.emit(ToolUseStart(part.tool_use_id, part.name))
@@ -79,6 +100,8 @@ class Draft:
         part.last_delta_at = now
         if self._emits and event.delta:
             self._run.events.emit(DeltaToolArguments(part.tool_use_id, event.delta))
+            if part.partial:
+                self._emit(part.partial.add(event.delta))
 
     def finish(self, items: Sequence[OutputItem], now: int) -> list[OutputItem]:
         """Match each finished item with what was streamed of it, and stream whatever was not."""
@@ -112,6 +135,9 @@ class Draft:
             item = item.replace(item_id=part.item_id, span_id=part.span_id)
             if self._emits:
                 run.events.emit_item(item, later_items=len(self.texts))
+        if part.partial:
+            # Some providers send a call's arguments only whole.
+            self._emit((None if part.pieces else part.partial.add(item.content)) or part.partial.read())
         run.span.messages.finish(part.span, item, end_time=part.last_delta_at)
         return item
 

@@ -37,7 +37,7 @@ class History(MutableSequence[Item]):
         self.subscribers: list[Callable[[Change], None]] = []
         # By tool_use_id: the calls that have no result yet.
         self.open_calls: dict[str, ToolUse] = {}
-        self.has_set_aside = False
+        self.has_set_aside = self.has_handoff = False
         self._edited = False
         # Both are worked out when they are needed, and forgotten when a change could outdate them.
         self._visible_from: int | None = 0
@@ -64,6 +64,7 @@ class History(MutableSequence[Item]):
         if type(item) is ToolUse:
             if item.call_status == "done":
                 self.open_calls.pop(item.tool_use_id, None)
+                self.has_handoff |= item.handed_to is not None
             else:
                 self.open_calls[item.tool_use_id] = item
         elif type(item) is ContextSummary:
@@ -210,6 +211,9 @@ class History(MutableSequence[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self._items)
+
+    def __reversed__(self) -> Iterator[Item]:
+        return reversed(self._items)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | History) and self._items == list(other)

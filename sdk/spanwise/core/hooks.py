@@ -67,12 +67,18 @@ def _probably_meant(name: str) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), candidates, 1, cutoff)), None)
 
 
+def _is_among(wanted: object, middleware: Sequence[object]) -> bool:
+    return any(one is wanted for one in middleware)
+
+
 class Hooks:
     """One run's hooks."""
 
-    def __init__(self, table: HookTable) -> None:
+    def __init__(self, table: HookTable, *, may_join: bool) -> None:
         self.table = table
-        self.any = table is not _EMPTY_TABLE
+        self.any = may_join or table is not _EMPTY_TABLE
+        # The middleware of agents that took over: before_agent has been called on it, and after_agent is owed.
+        self._joined: list[object] = []
         # What a critical hook ended the run with.
         self.failure: BaseException | None = None
 
@@ -84,6 +90,18 @@ class Hooks:
     ) -> None:
         """Needed only if there are any hooks. They are called with `context`."""
         self.context, self._find_fatal, self._trace_failure = context, find_fatal, trace_failure
+
+    async def join(self, first: HookTable, specialist: HookTable) -> None:
+        """Call a specialist's hooks after the first agent's, except those of a store: there is one record."""
+        left_out = {id(one) for middleware in (*first.values(), specialist["on_commit"]) for one in middleware}
+        own = {name: [one for one in middleware if id(one) not in left_out] for name, middleware in specialist.items()}
+        new = [one for middleware in own.values() for one in middleware if not _is_among(one, self._joined)]
+        self._joined += new
+        owed = [*self.table["after_agent"], *(one for one in own["after_agent"] if _is_among(one, new))]
+        self.table = {name: [*first[name], *own[name]] for name in HOOK_NAMES} | {"after_agent": owed}
+        for middleware in own["before_agent"]:
+            if _is_among(middleware, new):
+                await self.call_one(middleware, "before_agent")
 
     async def call(self, hook: str, *arguments: Any) -> bool:
         """Whether any of them returned True."""

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from spanwise.core.run import Run, Scope, current_scope
 from spanwise.errors import ToolError
-from spanwise.items import ToolResultText, ToolUse
+from spanwise.events import ToolProgress
+from spanwise.items import ToolResultText, ToolUse, encodable
 from spanwise.tools import ToolResult
 from spanwise.tools.callee import Callee
 from spanwise.tracing.run_spans import ToolSpan
@@ -15,6 +17,7 @@ from spanwise.tracing.run_spans import ToolSpan
 logger = logging.getLogger("spanwise.tools")
 
 _RETRY_PAUSE = 0.05
+_MOST_UNREAD = 10_000
 
 
 class CallFailure(Exception):
@@ -55,7 +58,7 @@ class Invocation:
         while True:
             tries += 1
             try:
-                return await self._try(tool, arguments)
+                return await self._try(tool, arguments, span)
             except (Exception, SystemExit) as error:
                 if self.cancelled and not run.find_fatal(error):
                     logger.error("Tool %s raised while it was being cancelled.", name, exc_info=error)
@@ -69,8 +72,8 @@ class Invocation:
             await asyncio.sleep(min(_RETRY_PAUSE * 2 ** (tries - 1), 2))
             arguments = parse_again()
 
-    async def _try(self, tool: Callee, arguments: Any) -> Any:
-        context, scope = self._run.tool_context(self._call), Scope(self._run, self._call)
+    async def _try(self, tool: Callee, arguments: Any, span: ToolSpan) -> Any:
+        context, scope = self._run.tool_context(self._call, partial(self._report, span)), Scope(self._run, self._call)
         token = current_scope.set(scope)
         deadline = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:
@@ -89,6 +92,15 @@ class Invocation:
             raise
         finally:
             current_scope.reset(token)
+
+    def _report(self, span: ToolSpan, text: str) -> None:
+        run, call = self._run, self._call
+        if call.tool_use_id not in run.history.open_calls or run.finished:
+            return
+        span.progress(text)
+        # A tool cannot wait for a consumer that is far behind, and a newer report makes an older one pointless.
+        if all(len(channel.events) < _MOST_UNREAD for channel in run.events.channels):
+            run.events.emit(ToolProgress(call.tool_use_id, call.name, encodable(text)))
 
     def _run_is_stopping(self) -> bool:
         """A loop that shuts down cancels all its tasks at once, before the run can tell its calls."""

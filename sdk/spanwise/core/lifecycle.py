@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,11 +16,10 @@ from spanwise.core.repair import trailing_inputs
 from spanwise.core.result import RunResult
 from spanwise.core.run import Run, Scope, current_scope
 from spanwise.core.state import Ending
+from spanwise.core.team import go_on_duty, recorded_agent
 from spanwise.core.tool_calls import close_unfinished
-from spanwise.core.toolbox import Toolbox
 from spanwise.errors import AgentError, ApprovalError, NestingError
-from spanwise.items import Item, ToolUse, encodable
-from spanwise.threads import resolved
+from spanwise.items import Item, ToolUse
 from spanwise.tracing.run_spans import AgentSpan
 
 _Result = TypeVar("_Result")
@@ -31,7 +30,7 @@ async def execute(run: Run) -> RunResult[Any]:
     run.span = AgentSpan(
         spec.name,
         description=spec.description,
-        model=spec.models[0].name if len(spec.models) == 1 else None,
+        model=spec.models[0].name if len(spec.models) == 1 and not spec.team else None,
         structured=spec.output_tool is not None,
         conversation_id=run.options.conversation_id,
         attributes=run.nest.attributes,
@@ -114,22 +113,16 @@ class _Lifecycle:
         if (ending := run.progress.ending) and not run.options.approvals:
             run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
             return answers.stored_answer(run, ending)
-        for reachable in (spec, *spec.reachable):
+        for reachable in (spec, *spec.team.values(), *spec.reachable):
             await prepare_models(run, reachable, reachable.models)
-        if not spec.toolsets:
-            return await self._begin_and_take_turns()
-        async with AsyncExitStack() as toolsets:
-            run.toolbox = await Toolbox.open(spec, toolsets)
-            return await self._begin_and_take_turns()
-
-    async def _begin_and_take_turns(self) -> Answer:
-        run = self._run
-        self._begin()
-        await run.commit()
-        instructions = run.spec.instructions
-        if callable(instructions):
-            instructions = await resolved(instructions(run.tool_context()))
-        return await take_turns(run, encodable(instructions) if instructions else None)
+        try:
+            await go_on_duty(run, recorded_agent(run))
+            self._begin()
+            await run.commit()
+            return await take_turns(run)
+        finally:
+            if "toolsets" in vars(run):
+                await run.toolsets.aclose()
 
     def _take_in_rows(self) -> None:
         run, record = self._run, self._run.record
@@ -206,6 +199,7 @@ class _Lifecycle:
             output=answer.output,
             output_text=answer.ending.text,
             finish_reason=answer.ending.reason,
+            agent=progress.agent or run.first_spec.name,
             turns=progress.turn,
             usage=progress.usage,
             trace_id=progress.trace_id if is_stored else run.span.trace_id,

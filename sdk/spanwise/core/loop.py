@@ -6,6 +6,7 @@ from spanwise.core.draft import unique_call_id
 from spanwise.core.refusals import ask_model
 from spanwise.core.run import Run
 from spanwise.core.state import Ending
+from spanwise.core.team import follow_handoff
 from spanwise.core.tool_calls import close_unfinished, settle_calls
 from spanwise.errors import MaxTurnsError, NestingError
 from spanwise.item_ids import random_id
@@ -13,13 +14,14 @@ from spanwise.items import Item, ToolUse
 from spanwise.models import ModelResponse
 
 
-async def take_turns(run: Run, instructions: str | None) -> Answer:
+async def take_turns(run: Run) -> Answer:
     """Go on from wherever the record stands. Each step is committed before the next begins."""
     progress = run.progress
     answer = None
     if run.history.open_calls and progress.unanswered:
         # A new message follows open calls. Carry out any decisions, and then let the model answer it.
         await settle_calls(run, same_run=run.record.same_run)
+        await follow_handoff(run)
     elif run.history.open_calls or progress.step == "response":
         progress.step, progress.made_calls = "response", progress.made_calls or bool(run.history.open_calls)
         answer = await _act_on_response(run, same_run=run.record.same_run)
@@ -27,13 +29,13 @@ async def take_turns(run: Run, instructions: str | None) -> Answer:
         if progress.step != "model":
             _begin_turn(run)
         await run.events.wait_for_consumers()
-        await _record_response(run, await ask_model(run, instructions))
+        await _record_response(run, await ask_model(run))
         answer = await _act_on_response(run, same_run=True)
     return answer
 
 
 def _begin_turn(run: Run) -> None:
-    max_turns = run.options.max_turns or run.spec.config.max_turns
+    max_turns = run.options.max_turns or run.first_spec.config.max_turns
     if run.progress.turn >= max_turns:
         raise MaxTurnsError(
             f"{run.spec.name} gave no answer in {max_turns} turns. Raise max_turns, or run error.history to go on."
@@ -80,11 +82,17 @@ async def _act_on_response(run: Run, *, same_run: bool) -> Answer | None:
         meter.require_countable()
     if progress.made_calls:
         results = await settle_calls(run, same_run=same_run)
-        answer = _pause(run) if run.history.open_calls else answers.from_calls(run, results)
+        if run.history.open_calls:
+            return _pause(run)
+        answer = answers.from_calls(run, results)
     else:
         answer = None if progress.response_finish == "pause" else answers.from_text(run, text)
+    if answer is not None and run.spec.validators:
+        answer = await answers.validated(run, answer)
     if answer is None:
         progress.step = "turn"
+        if run.history.has_handoff:
+            await follow_handoff(run)
     return answer
 
 

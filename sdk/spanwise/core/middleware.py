@@ -108,8 +108,8 @@ class Context:
 
         `generate` runs no hooks, so pass history through this first.
         """
-        hooks = self._run.hooks
-        messages, tools = as_sent(items), self._run.toolbox.copies()
+        hooks, toolbox = self._run.hooks, self._run.toolbox
+        messages, tools = as_sent(items), toolbox.copies(await toolbox.enabled(self._run.tool_context))
         for middleware in hooks.table["before_model"]:
             if middleware is not skip:
                 await hooks.call_one(middleware, "before_model", messages, tools)

@@ -14,12 +14,15 @@ OUTPUT_TOOL = "final_output"
 
 
 class OutputTool(Tool):
+    is_part_of_the_loop = True
+
     def __init__(self, output_type: Any) -> None:
         async def finish(value: Any) -> ModelOutput[Any]:
             return ModelOutput(value)
 
         description = "Give your final answer. This is the only way to finish, so call it once you have all you need."
         super().__init__(name=OUTPUT_TOOL, description=description, parameters=output_type, execute=finish)
+        self.is_wrapped = self._schema.is_wrapped
 
     def parse_answer(self, text: str) -> Any:
         """Raises ValueError with a message for the model."""
@@ -77,5 +80,5 @@ def output_json(call: ToolUse, value: object) -> str:
 def gave_up(problem: str, answers: int) -> OutputError:
     return OutputError(
         f"The model gave {answers} invalid answers. The last: {problem}\n"
-        "Simplify the output type, raise max_tokens, or raise RetryStrategy.output_repairs."
+        "Simplify the output type or its checks, raise max_tokens, or raise RetryStrategy.output_repairs."
     )

@@ -15,18 +15,18 @@ from spanwise.models import ModelResponse
 REFUSALS = ("client", "content_filter", "context_overflow", "unsupported_file")
 
 
-async def ask_model(run: Run, instructions: str | None) -> ModelResponse:
+async def ask_model(run: Run) -> ModelResponse:
     """One turn's model call. Items are set aside only if the model that refused them answers without them."""
     models = run.spec.models
     try:
-        return await call_model(run, models, partial(build_request, run, instructions, {}), run.progress.reason)
+        return await call_model(run, models, partial(build_request, run, {}), run.progress.reason)
     except ModelError as error:
         if not error.by_model or error.by_model[0].kind not in REFUSALS:
             raise
         refusal = error
     for without in _smaller_requests(run, refusal):
         try:
-            build = partial(build_request, run, instructions, without)
+            build = partial(build_request, run, without)
             response = await call_model(run, models[:1], build, "set_aside" if without else "retry")
         except ModelError as error:
             if error.kind not in REFUSALS:

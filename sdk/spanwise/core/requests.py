@@ -18,20 +18,42 @@ from spanwise.items import (
 from spanwise.models import ModelRequest
 
 
-async def build_request(run: Run, instructions: str | None, without: Mapping[str, str]) -> ModelRequest:
+async def build_request(run: Run, without: Mapping[str, str]) -> ModelRequest:
     """`without` has the ids of items to send as if they were set aside, and the reason for each."""
-    spec, toolbox = run.spec, run.toolbox
-    if run.hooks.table["before_model"]:
-        messages, tools = await _edited_by_hooks(run, without)
+    spec, toolbox, config = run.spec, run.toolbox, run.spec.config
+    if run.progress.tools_withdrawn:
+        tools = []
     else:
-        messages, tools = _messages(run, without), [] if run.progress.tools_withdrawn else toolbox.definitions
+        tools = await toolbox.enabled(run.tool_context) if toolbox.has_rules else toolbox.definitions
+    if run.hooks.table["before_model"]:
+        messages, tools = await _edited_by_hooks(run, tools, without)
+    else:
+        messages = _messages(run, without)
     await run.commit()
-    config, output = spec.config, spec.output_tool.definition if spec.output_tool else None
     request = ModelRequest(
-        instructions, messages, tools, output, config.temperature, config.max_tokens, config.reasoning_effort, run.cache
+        run.instructions,
+        messages,
+        tools,
+        spec.output_tool.definition if spec.output_tool else None,
+        config.temperature,
+        config.max_tokens,
+        config.reasoning_effort,
+        run.cache,
+        config.tool_choice and _tool_choice(run, tools),
+        config.parallel_tool_calls,
+        () if run.progress.tools_withdrawn or config.tool_choice == "none" else spec.provider_tools,
     )
     toolbox.shown = request.all_tools
     return request
+
+
+def _tool_choice(run: Run, shown: Sequence[ToolDef]) -> str | None:
+    """A forced choice holds for an agent's first turn, or the model could never answer."""
+    choice, progress = run.spec.config.tool_choice, run.progress
+    if not shown or (choice != "none" and not progress.unanswered and progress.reason != "handoff"):
+        return None
+    # A tool that is disabled or hidden cannot be forced.
+    return choice if choice in ("none", "required", *(tool.name for tool in shown)) else None
 
 
 def _messages(run: Run, without: Mapping[str, str]) -> list[Item]:
@@ -46,11 +68,13 @@ def _messages(run: Run, without: Mapping[str, str]) -> list[Item]:
     return as_sent(messages) if without or history.has_set_aside else messages
 
 
-async def _edited_by_hooks(run: Run, without: Mapping[str, str]) -> tuple[list[Item], list[ToolDef]]:
+async def _edited_by_hooks(
+    run: Run, enabled: Sequence[ToolDef], without: Mapping[str, str]
+) -> tuple[list[Item], list[ToolDef]]:
     """If a hook adds a summary, they all start again with the shorter history."""
     for _ in range(2):
         unedited = _messages(run, without)
-        messages, tools = list(unedited), [] if run.progress.tools_withdrawn else run.toolbox.copies()
+        messages, tools = list(unedited), run.toolbox.copies(enabled)
         summary = run.history.summary()
         await run.hooks.call("before_model", messages, tools)
         if run.history.summary() == summary:

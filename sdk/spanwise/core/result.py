@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import msgspec
+
 from spanwise.core.state import RunFinishReason
-from spanwise.items import Item, ToolUse
+from spanwise.items import Citation, Item, OutputText, ToolUse
 from spanwise.usage import Usage
 
-Output = TypeVar("Output")
+Output = TypeVar("Output", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class RunResult(Generic[Output]):
         output: The text, the structured output, or a tool's `ModelOutput` value. None while calls wait.
         output_text: The same, as a string.
         finish_reason: "stop", "length" (cut at the token limit), "tool_output" or "approval" (calls wait).
+        agent: The name of the agent that answered, which after a handoff is not the one that was run.
         turns: How many turns the run took.
         usage: Its tokens and cost, sub-agents included.
         trace_id: None when tracing is off.
@@ -35,6 +38,15 @@ class RunResult(Generic[Output]):
     pending: list[ToolUse]
     history: list[Item] = field(repr=False)
     new_items: list[Item] = field(repr=False)
+    agent: str = ""
+
+    @property
+    def citations(self) -> list[Citation]:
+        """The sources that the provider gave for this run's text, as after `web_search()`, each once."""
+        cited = (item.citations for item in self.new_items if isinstance(item, OutputText) and not item.parent_call_id)
+        return list(
+            dict.fromkeys(one for text in cited if text for one in msgspec.json.decode(text, type=list[Citation]))
+        )
 
     @property
     def input_tokens(self) -> int | None:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from spanwise.core.budget import Meter
@@ -59,7 +60,11 @@ class Run:
     finished = False
 
     def __init__(self, spec: Spec, options: Options, input: Sequence[Item], key: Key = None) -> None:
-        self.spec, self.options, self.key = spec, options, key
+        self.first_spec, self.options, self.key = spec, options, key
+        # Of the agent on duty, which a handoff changes.
+        self.spec = spec
+        self.toolbox = Toolbox(spec)
+        self.instructions: str | None = None
         self.scope: Scope | None = enclosing_scope()
         self.record: Record = self.scope.run.record if self.scope and key else Record()
         if key:
@@ -71,8 +76,7 @@ class Run:
             self.history.add(input, "caller")
         self.nest: Nest = self._join_nest()
         self.events: Publisher = self._join_streams()
-        self.hooks = Hooks(spec.hooks)
-        self.toolbox = Toolbox(spec)
+        self.hooks = Hooks(spec.hooks, may_join=bool(spec.team))
         # What models and the loop have worked out during this run, such as encoded messages.
         self.cache: dict[Any, Any] = {}
         self._unannounced: deque[Item] = deque()
@@ -91,6 +95,11 @@ class Run:
         if self.scope and self.scope.call:
             return Publisher(self.spec.name, self.scope.run.events.channels, self.scope.call.tool_use_id)
         return Publisher(self.spec.name)
+
+    @cached_property
+    def toolsets(self) -> AsyncExitStack:
+        """Those that are open for this run."""
+        return AsyncExitStack()
 
     @property
     def progress(self) -> Progress:
@@ -134,7 +143,7 @@ class Run:
             if self._unannounced:
                 await self.hooks.call("on_item", _without_status(self._unannounced.popleft()))
 
-    def tool_context(self, call: ToolUse | None = None) -> RunContext[Any]:
+    def tool_context(self, call: ToolUse | None = None, report: Callable[[str], None] | None = None) -> RunContext[Any]:
         return RunContext(
             self.options.deps,
             call.tool_use_id if call else "",
@@ -142,6 +151,7 @@ class Run:
             idempotency_key=call.item_id if call else "",
             owner=self.nest.owner,
             private_to=self.nest.private_to,
+            _report=report,
         )
 
     async def model_info(self, model: Model) -> ModelInfo:

@@ -9,13 +9,14 @@ from spanwise.core.config import AgentConfig
 from spanwise.core.decisions import Approvals
 from spanwise.core.hooks import HookTable
 from spanwise.core.output import OutputTool
-from spanwise.items import ToolUse
+from spanwise.items import ProviderTool, ToolUse
 from spanwise.models import Model, RetryStrategy
 from spanwise.models.health import ModelState, state_of
 from spanwise.tools import RunContext, Tools
 from spanwise.tools.callee import Callee
 
 Instructions = str | Callable[[RunContext[Any]], str | Awaitable[str]] | None
+Validator = Callable[[RunContext[Any], Any], object]
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,14 @@ class Spec:
     models: Sequence[Model]
     tools: Sequence[Callee]
     toolsets: Sequence[Tools]
+    provider_tools: Sequence[ProviderTool]
     output_tool: OutputTool | None
+    validators: Sequence[Validator]
     retry_strategy: RetryStrategy
     hooks: HookTable
     config: AgentConfig
+    # By name, the agents to which the conversation can be handed, directly or not.
+    team: Mapping[str, "Spec"] = field(default_factory=dict)
     # The agents that this one can reach, whose keys and prices are checked when it starts.
     reachable: Sequence["Spec"] = ()
     # For replay: applied to every model just before use, and to every call after validation and approval.

@@ -21,6 +21,8 @@ class Ending:
 class Progress:
     """How far a run has come. It is plain data, for a store to keep: see `Middleware.on_commit`."""
 
+    # The name of the agent on duty.
+    agent: str | None = None
     turn: int = 0
     # What comes next: a new turn, this turn's model call, or acting on its response.
     step: Literal["turn", "model", "response"] = "turn"

@@ -10,11 +10,12 @@ from spanwise.core.decisions import Approve, Decision, Deny, Supply, to_decision
 from spanwise.core.invocation import CallFailure, Invocation, failure_result
 from spanwise.core.output import output_json
 from spanwise.core.run import Run
+from spanwise.core.toolbox import is_enabled
 from spanwise.errors import ApprovalError, ToolError
 from spanwise.items import CallStatus, Item, ToolResultText, ToolUse, WaitsFor
 from spanwise.threads import uninterrupted
 from spanwise.tools import ToolResult
-from spanwise.tools.callee import Callee, Paused
+from spanwise.tools.callee import Callee, HandedOff, Paused
 from spanwise.tools.results import to_result, to_text
 from spanwise.tracing.run_spans import ToolSpan
 
@@ -24,7 +25,8 @@ _JUST_PROPOSED = calls.Situation()
 async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
     """The results of the calls that were closed, by id. Those that wait stay open in the history."""
     run.history.repair_edits()
-    work = [_OpenCall(run, call, same_run) for call in run.history.open_calls.values()]
+    turn = _Turn(run, same_run)
+    work = [_OpenCall(run, call, turn) for call in run.history.open_calls.values()]
     if not work:
         return {}
     await run.events.wait_for_consumers()
@@ -66,9 +68,28 @@ class _Refused(Exception):
     """A decision cannot be carried out, so its call stays as it is."""
 
 
+class _Turn:
+    """What the calls of one turn share."""
+
+    def __init__(self, run: Run, same_run: bool) -> None:
+        self.same_run = same_run
+        config = run.spec.config
+        limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
+        self.places = None if limit is None else asyncio.Semaphore(limit)
+        made = run.history.last_response() if run.history.has_handoff else ()
+        self.handed_to = next((call.handed_to for call in made if isinstance(call, ToolUse) and call.handed_to), None)
+
+    def hand_off(self, agent: str) -> str | CallFailure:
+        """The first handoff of a turn stands."""
+        self.handed_to = self.handed_to or agent
+        if self.handed_to != agent:
+            return CallFailure("refused", f"The conversation has been transferred to {self.handed_to} already.")
+        return f"Transferred to {agent}."
+
+
 class _OpenCall:
-    def __init__(self, run: Run, call: ToolUse, same_run: bool) -> None:
-        self._run, self._call, self._same_run = run, call, same_run
+    def __init__(self, run: Run, call: ToolUse, turn: _Turn) -> None:
+        self._run, self._call, self._turn = run, call, turn
         self.id = call.tool_use_id
         self._tool = run.toolbox.by_name.get(call.name)
         given = run.options.approvals.get(self.id) if call.call_status != "proposed" else None
@@ -82,6 +103,14 @@ class _OpenCall:
         return self._edited or self._call.content
 
     async def settle(self) -> ToolResult | None:
+        if self._turn.places is None:
+            return await self._settle()
+        async with self._turn.places:
+            return await self._settle()
+
+    async def _settle(self) -> ToolResult | None:
+        if self._tool and (self._run.toolbox.has_rules or self._run.spec.config.tool_choice == "none"):
+            self._tool = self._tool if await self._may_use(self._tool) else None
         try:
             status = self._call.call_status or await self._upgrade()
             self._check_decision(status)
@@ -95,13 +124,19 @@ class _OpenCall:
             self._run.record.refusal = self._run.record.refusal or refusal
             return None
 
+    async def _may_use(self, tool: Callee) -> bool:
+        run = self._run
+        if run.spec.config.tool_choice == "none" and tool is not run.spec.output_tool:
+            return False
+        return await is_enabled(tool, lambda: run.tool_context(self._call))
+
     def _situation(self) -> calls.Situation:
-        if self._call.call_status == "proposed" and self._same_run:
+        if self._call.call_status == "proposed" and self._turn.same_run:
             return _JUST_PROPOSED
         below = [call.tool_use_id for call in self._run.record.waiting(self.id)]
         decided_below = any(call_id in self._run.options.approvals for call_id in below)
         repeatable = bool(self._tool and self._tool.idempotent)
-        return calls.Situation(self._decision, self._same_run, repeatable, bool(below), decided_below)
+        return calls.Situation(self._decision, self._turn.same_run, repeatable, bool(below), decided_below)
 
     async def _upgrade(self) -> CallStatus:
         """Give a status to a row that has none. Only the approval rule can tell a pause from a crash there."""
@@ -134,12 +169,14 @@ class _OpenCall:
                 raise _Refused(str(problem)) from ValueError(str(problem))
 
     def _require_tool(self) -> Callee:
-        if self._tool is None:
-            # A hook may hide tools, so only those that the model has seen are named.
-            shown = self._run.toolbox.shown
-            names = "" if shown is None else f" The tools are: {', '.join(tool.name for tool in shown) or 'none'}."
-            raise CallFailure("unknown_tool", f"There is no tool named {self._call.name[:128]!r}.{names}")
-        return self._tool
+        if self._tool is not None:
+            return self._tool
+        message = f"There is no tool named {self._call.name[:128]!r}."
+        # A rule or a hook may hide tools, so only those that the model has seen are named.
+        if (shown := self._run.toolbox.shown) is not None:
+            names = [tool.name for tool in shown if tool.name != self._call.name]
+            message += f" The tools are: {', '.join(names) or 'none'}."
+        raise CallFailure("unknown_tool", message)
 
     def _parse(self) -> Any:
         """Afresh for each use, so that what a rule or a failed try does to the arguments goes no further."""
@@ -199,12 +236,19 @@ class _OpenCall:
                 span.paused()
                 run.history.move(self.id, "start", paused_trace_id=call.paused_trace_id or run.span.trace_id)
                 return None
-            failed = isinstance(value, BaseException)
-            result = failure_result(run, call, span, value) if failed else to_result(self.id, value)
+            handed_to = None
+            if isinstance(value, HandedOff):
+                target, value = value.agent, self._turn.hand_off(value.agent)
+                handed_to = target if isinstance(value, str) else None
+                span.handed_off(handed_to)
+            if isinstance(value, BaseException):
+                result = failure_result(run, call, span, value)
+            else:
+                result = to_result(self.id, value)
             await self._let_hooks_edit(result)
             items = span.finish(result.items, ends_run=result.output is not None)
         run_output = None if result.output is None else output_json(call, result.output.value)
-        close_call(run, self.id, items, decided_by=self._decided_by, run_output=run_output)
+        close_call(run, self.id, items, decided_by=self._decided_by, run_output=run_output, handed_to=handed_to)
         await run.commit()
         return result
 

@@ -1,50 +1,73 @@
-"""The tools of one run: which there are, and which of them the model was last shown."""
+"""The tools of the agent on duty: which there are, and which of them the model was last shown."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from typing import Any
 
 import msgspec
 
 from spanwise.core.spec import Spec
 from spanwise.errors import AgentError
 from spanwise.items import ToolDef
+from spanwise.threads import resolved
+from spanwise.tools import RunContext
 from spanwise.tools.callee import Callee, index_tools
-from spanwise.tools.toolset import ToolsetTool, held_open
+from spanwise.tools.toolset import ToolsetTool, for_run, held_open
+
+logger = logging.getLogger("spanwise.tools")
 
 
 class Toolbox:
     def __init__(self, spec: Spec, listed: Sequence[Callee] = ()) -> None:
-        tools = [*spec.tools, *listed]
-        self.definitions = [tool.definition for tool in tools]
-        self.by_name = index_tools([*tools, spec.output_tool] if spec.output_tool else tools)
+        self._tools = [*spec.tools, *listed]
+        self.definitions = [tool.definition for tool in self._tools]
+        self.by_name = index_tools([*self._tools, spec.output_tool] if spec.output_tool else self._tools)
+        self.has_rules = any(tool.enabled is not True for tool in self._tools)
         # An error for the model names only these. None until this process has made a request.
         self.shown: Sequence[ToolDef] | None = None
-        self._encoded: list[bytes] | None = None
+        self._encoded: dict[str, bytes] = {}
 
     @classmethod
-    async def open(cls, spec: Spec, toolsets: AsyncExitStack) -> "Toolbox":
+    async def open(cls, spec: Spec, context: RunContext[Any], toolsets: AsyncExitStack) -> "Toolbox":
         """With the tools that the spec's toolsets list now. They stay open until `toolsets` is closed."""
         listed: list[Callee] = []
-        for toolset in spec.toolsets:
+        for given in spec.toolsets:
             try:
+                toolset = await for_run(given, context)
                 await toolsets.enter_async_context(held_open(toolset))
                 listed += [ToolsetTool(toolset, definition) for definition in await toolset.list_tools()]
             except ImportError:
                 raise
             except Exception as error:
-                raise AgentError(f"Could not list the tools of {toolset!r}. Check its server. {error!r}") from error
-        return cls(spec, listed)
+                raise AgentError(f"Could not list the tools of {given!r}. Check its server. {error!r}") from error
+        toolbox = cls(spec, listed)
+        spec.config.check_tool_choice([definition.name for definition in toolbox.definitions])
+        return toolbox
 
-    def copies(self) -> list[ToolDef]:
+    async def enabled(self, make_context: Callable[[], RunContext[Any]]) -> list[ToolDef]:
+        return [tool.definition for tool in self._tools if await is_enabled(tool, make_context)]
+
+    def copies(self, definitions: Sequence[ToolDef]) -> list[ToolDef]:
         """Definitions for hooks to edit, which share nothing with the agent's own."""
-        if self._encoded is None:
-            self._encoded = [msgspec.json.encode(definition.parameters) for definition in self.definitions]
+        for tool in definitions:
+            if tool.name not in self._encoded:
+                self._encoded[tool.name] = msgspec.json.encode(tool.parameters)
         return [
-            ToolDef(definition.name, definition.description, msgspec.json.decode(parameters))
-            for definition, parameters in zip(self.definitions, self._encoded, strict=True)
+            ToolDef(tool.name, tool.description, msgspec.json.decode(self._encoded[tool.name])) for tool in definitions
         ]
 
     def without_copies(self, edited: Sequence[ToolDef]) -> list[ToolDef]:
         """The agent's own definition in place of each unchanged copy, since encoded requests are cached by them."""
         own = {definition.name: definition for definition in self.definitions}
         return [own[tool.name] if own.get(tool.name) == tool else tool for tool in edited]
+
+
+async def is_enabled(tool: Callee, make_context: Callable[[], RunContext[Any]]) -> bool:
+    if not callable(tool.enabled):
+        return bool(tool.enabled)
+    try:
+        return bool(await resolved(tool.enabled(make_context())))
+    except Exception:
+        logger.exception("The enabled function of %s raised, so the tool is disabled.", tool.name)
+        return False

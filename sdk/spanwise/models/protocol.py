@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from spanwise.events import Delta, DeltaToolArguments, ToolUseStart
-from spanwise.items import Item, OutputItem, OutputText, ToolDef
+from spanwise.items import Item, OutputItem, OutputText, ProviderTool, ToolDef
 from spanwise.usage import UNREPORTED, Usage
 
 # After "pause" the provider wants the same turn sent back, with its response so far, to go on with it.
@@ -24,6 +24,11 @@ class ModelRequest:
     reasoning_effort: str | None = None
     # Lives as long as the run, for a model to keep what it has already encoded.
     cache: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
+    # About `tools`: a tool's name, "required" or "none". With "none" the model may still call `output`.
+    tool_choice: str | None = None
+    parallel_tool_calls: bool | None = None
+    # Given only to a model whose `runs_provider_tools` is true. It raises "unsupported_tool" for those that it lacks.
+    provider_tools: Sequence[ProviderTool] = ()
 
     @property
     def all_tools(self) -> Sequence[ToolDef]:

@@ -94,6 +94,8 @@ class Exchange:
             yield _frame("token", {"text": event.delta})
         elif event.type == "attempt_discarded":
             yield from self._discard("attempt_failed")
+        elif event.type == "answer_sent_back":
+            yield from self._discard("replaced")
         elif event.type == "tool_use":
             yield from self._discard("tool_call")
             self._calls[event.tool_use_id] = event

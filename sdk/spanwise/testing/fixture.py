@@ -54,8 +54,13 @@ class RecordedRun(Struct):
     # Runs that a hook started.
     runs: list["RecordedRun"] = []
 
-    def definitions(self) -> list[ToolDef]:
-        rows = {row["name"]: row for call in self.calls for row in call.tools or ()}
+    def definitions(self, start: int) -> list[ToolDef]:
+        """The tools that the calls from this one on were shown, until one of them hands the conversation off."""
+        rows: dict[str, Row] = {}
+        for call in self.calls[start:]:
+            rows |= {row["name"]: row for row in call.tools or ()}
+            if call.response and any(row.get("name", "").startswith("transfer_to_") for row in call.response.items):
+                break
         return [ToolDef(name, row.get("description") or "", row.get("parameters") or {}) for name, row in rows.items()]
 
 

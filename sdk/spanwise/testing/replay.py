@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn, get_args
 
-from spanwise.agent.override import overriding
+from spanwise.agent.override import Place, overriding
 from spanwise.core.refusals import REFUSALS
 from spanwise.core.run import Scope
 from spanwise.core.spec import Spec
@@ -57,15 +57,16 @@ class _Session:
     first_error: ScriptError | None = None
     lock: threading.RLock = field(default_factory=threading.RLock)
 
-    def apply(self, spec: Spec, agent: object, scope: Scope | None) -> Spec:
-        player = _Player(self, spec, scope)
+    def apply(self, spec: Spec, place: Place) -> Spec:
+        # An agent that takes over goes on with the same recorded run.
+        player = place.first.marks[self] if place.first else _Player(self, spec, place.scope)
         marks = {**spec.marks, self: player}
         spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), marks=marks)
         spec = replace(spec, state_of=player.state_of, waits=False)
         if self.live_tools:
             return spec
         # Opening a real toolset would need its server.
-        toolsets = [_RecordedToolset(player, index, toolset) for index, toolset in enumerate(spec.toolsets)]
+        toolsets = [_RecordedToolset(player, spec, index, toolset) for index, toolset in enumerate(spec.toolsets)]
         return replace(spec, substitute_tool=player.substitute_tool, toolsets=toolsets)
 
     def fail(self, message: str) -> NoReturn:
@@ -191,7 +192,7 @@ class _Player:
         return self._claimed.get(call.tool_use_id)
 
     def substitute_tool(self, tool: Callee, call: ToolUse) -> Callee:
-        if tool.agent is not None or tool is self.spec.output_tool:
+        if tool.is_part_of_the_loop:
             return tool
         recorded = self.recorded_tool(call)
         if recorded is None:
@@ -225,6 +226,8 @@ def _known_kind(kind: Any) -> FailureKind:
 
 
 class _StandIn:
+    runs_provider_tools = True
+
     def __init__(self, player: _Player, model: Model) -> None:
         self._player = player
         self.provider, self.name = model.provider, model.name
@@ -272,8 +275,8 @@ class _RecordedTool(Callee):
 class _RecordedToolset:
     """Lists the recorded tools that are not the agent's own. The first toolset lists them all."""
 
-    def __init__(self, player: _Player, index: int, real: object) -> None:
-        self._player, self._index = player, index
+    def __init__(self, player: _Player, spec: Spec, index: int, real: object) -> None:
+        self._player, self._spec, self._index = player, spec, index
         self.needs_approval = getattr(real, "needs_approval", False)
 
     async def open(self) -> None:
@@ -283,9 +286,9 @@ class _RecordedToolset:
         """There is no server."""
 
     async def list_tools(self) -> Sequence[ToolDef]:
-        spec = self._player.spec
+        spec = self._spec
         own = index_tools([*spec.tools, spec.output_tool] if spec.output_tool else spec.tools)
-        recorded = [tool for run in self._player.candidates()[:1] for tool in run.definitions()]
+        recorded = [tool for run in self._player.candidates()[:1] for tool in run.definitions(self._player.position)]
         return [] if self._index else [tool for tool in recorded if tool.name not in own]
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:

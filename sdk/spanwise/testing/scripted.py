@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from spanwise.errors import ScriptError
-from spanwise.events import DeltaOutputReasoning, DeltaOutputText, ToolUseStart
+from spanwise.events import DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, ToolUseStart
 from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse, to_json
 from spanwise.models import ModelInfo, ModelOutputEvent, ModelRequest, ModelResponse, Prices
 from spanwise.models.protocol import FinishReason
@@ -45,6 +45,8 @@ class ScriptedModel:
     A request past the end raises ScriptError, and so do unused steps when a `with` block ends.
     Give one function in place of the list to have it answer every request.
     """
+
+    runs_provider_tools = True
 
     def __init__(
         self,
@@ -125,9 +127,14 @@ def stream_items(items: Iterable[OutputItem]) -> Iterable[ModelOutputEvent]:
     for item in items:
         if isinstance(item, ToolUse):
             yield ToolUseStart(item.tool_use_id, item.name)
+            yield from (DeltaToolArguments(item.tool_use_id, word) for word in _words(item.content))
             continue
         if not isinstance(item, OutputText | OutputReasoning):
             continue
         delta = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
-        for position, word in enumerate(re.findall(r"\S+\s*|\s+", item.content)):
+        for position, word in enumerate(_words(item.content)):
             yield delta(word, starts_item=position == 0)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\S+\s*|\s+", text)

@@ -3,6 +3,7 @@
 from spanwise.tools.context import RunContext
 from spanwise.tools.external import external_tool
 from spanwise.tools.mcp import McpTools
+from spanwise.tools.provider import provider_tool, web_search
 from spanwise.tools.results import ModelOutput, ToolResult
 from spanwise.tools.store_tools import file_tools, task_tools
 from spanwise.tools.tool import Tool, tool
@@ -17,6 +18,8 @@ __all__ = [
     "Tools",
     "external_tool",
     "file_tools",
+    "provider_tool",
     "task_tools",
     "tool",
+    "web_search",
 ]

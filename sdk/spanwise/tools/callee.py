@@ -2,18 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
 
 from spanwise.items import ToolDef, WaitsFor, parse_object, wire_name
 from spanwise.tools.context import RunContext
 from spanwise.tools.quoted_json import unquote_json
+from spanwise.tools.typed import Enabled, Needs
 
 
 class Paused:
     """The outcome of a call that has begun, and now has calls of its own waiting."""
 
 
-class Callee(ABC):
+@dataclass(frozen=True)
+class HandedOff:
+    """The outcome of a call that gives the conversation to the agent with this name."""
+
+    agent: str
+
+
+class Callee(ABC, Generic[Needs]):
     definition: ToolDef
     # As in gen_ai.tool.type.
     kind = "function"
@@ -25,6 +34,11 @@ class Callee(ABC):
     idempotent = False
     # A flag or a rule. Anything but False means that someone may have to approve a call.
     needs_approval: Any = False
+    enabled: Enabled = True
+    # Whether it runs even in a replay, as a sub-agent, a handoff and the structured answer do.
+    is_part_of_the_loop = False
+    # The type of deps that it asks for, if that is known.
+    deps_type: Any = None
     # The agent behind it, if it is a sub-agent.
     agent: Any = None
 
@@ -59,7 +73,7 @@ class Callee(ABC):
 
     @abstractmethod
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> Any:
-        """Make one try. The outcome is a `ModelOutput` to finish the run, `Paused()`, or else the call's result."""
+        """Make one try. The outcome is a `ModelOutput` to finish the run, `Paused`, `HandedOff`, or else a result."""
 
 
 def index_tools(tools: Sequence[Callee]) -> dict[str, Callee]:

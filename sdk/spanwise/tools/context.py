@@ -1,9 +1,12 @@
 """What a tool may know about the run that calls it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic
 
-Deps = TypeVar("Deps")
+from typing_extensions import TypeVar
+
+Deps = TypeVar("Deps", covariant=True, default=Any)
 
 
 @dataclass
@@ -27,3 +30,9 @@ class RunContext(Generic[Deps]):
     idempotency_key: str = field(default="", kw_only=True)
     owner: str | None = field(default=None, kw_only=True)
     private_to: str | None = field(default=None, kw_only=True)
+    _report: Callable[[str], None] | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+    def progress(self, text: str) -> None:
+        """Tell the run's stream how a long tool is getting on, from any thread. The model does not see it."""
+        if self._report is not None:
+            self._report(str(text))

@@ -1,22 +1,27 @@
 """Tools from an MCP server, over streamable HTTP or stdio."""
 
 import asyncio
+import copy
 import logging
 import os
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from spanwise.errors import ToolError, import_extra
 from spanwise.items import ToolDef, wire_name
 from spanwise.threads import resolved, run_in_thread
 from spanwise.tools.approval import check_toolset_rule
+from spanwise.tools.context import RunContext
 from spanwise.tools.mcp_connection import CannotConnect, Connection, Request
 from spanwise.tools.mcp_content import read_result
 from spanwise.tools.mcp_options import choose_server, name_filter
-from spanwise.tools.options import check_timeout, require
+from spanwise.tools.options import check_takes, check_timeout, require
 
 logger = logging.getLogger("spanwise.tools")
+
+HeadersFunction = Callable[[RunContext[Any]], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
 _MAX_PAGES = 1000
 # How many sessions one request may try, when the server forgets each of them.
@@ -35,7 +40,8 @@ class McpTools:
 
     Args:
         url: A streamable HTTP server. Give this or `command`.
-        headers: Sent with each request to `url`.
+        headers: Sent with each request to `url`. A function of the `RunContext`, sync or async, gives each run its
+            own, and only runs with equal headers share a session.
         command: A stdio server to start: the program, and then its arguments.
         env: Variables for `command`, beside basic ones such as PATH and HOME.
         cwd: The directory in which `command` starts.
@@ -52,7 +58,7 @@ class McpTools:
         url: str | None = None,
         *,
         command: Sequence[str | os.PathLike[str]] | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | HeadersFunction | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         prefix: str = "",
@@ -60,7 +66,11 @@ class McpTools:
         timeout: float = 60,
         needs_approval: bool | Callable[[str, dict[str, Any]], Any] = False,
     ) -> None:
-        self._server, self._transport = choose_server(url, headers, command, env, cwd)
+        self._url, self._choose_headers = url, headers if callable(headers) else None
+        if callable(headers):
+            check_takes("McpTools", "headers", headers, "ctx")
+        self._server, self._transport = choose_server(url, {} if callable(headers) else headers, command, env, cwd)
+        self._by_headers: WeakValueDictionary[frozenset[tuple[str, str]], McpTools] = WeakValueDictionary()
         require(isinstance(prefix, str), "McpTools", "prefix", "a string", prefix)
         check_timeout("McpTools", timeout)
         check_toolset_rule("McpTools", needs_approval)
@@ -76,8 +86,21 @@ class McpTools:
     def __repr__(self) -> str:
         return f"<McpTools {self._server}>"
 
+    async def for_run(self, ctx: RunContext[Any]) -> "McpTools":
+        """These tools with this run's headers. An agent calls this and the methods below itself."""
+        if self._choose_headers is None:
+            return self
+        headers = await resolved(self._choose_headers(ctx))
+        require(isinstance(headers, Mapping), "McpTools", "what headers returns", "a dict of strings", headers)
+        own = copy.copy(self)
+        _, own._transport = choose_server(self._url, dict(headers), None, None, None)
+        own._choose_headers, own._connections = None, {}
+        return self._by_headers.setdefault(frozenset(headers.items()), own)
+
     async def open(self) -> None:
-        """Connect. An agent calls this and the methods below itself."""
+        """Connect, unless the headers depend on a run."""
+        if self._choose_headers is not None:
+            return
         try:
             await (await self._connection()).ready()
         except BaseException:
@@ -93,7 +116,9 @@ class McpTools:
             await asyncio.wait([connection.task for connection in connections])
 
     async def list_tools(self) -> list[ToolDef]:
-        """The server's tools that `include` keeps, with `prefix` before their names."""
+        """The server's tools that `include` keeps, with `prefix` before their names. None without a run's headers."""
+        if self._choose_headers is not None:
+            return []
         listed = await self._list_with_retry()
         if missing := self._required - {entry.name for entry in listed}:
             raise LookupError(f"It has no tool named {min(missing)!r}, which is in include=.")

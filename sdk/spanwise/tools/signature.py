@@ -31,6 +31,8 @@ class Signature:
         self._namespace = _namespace(layers[-1])
         # The parameters that get the context, each with the class that it asks for.
         self.contexts: dict[str, type] = {}
+        # The type argument of the context, if it is written plainly and is defined at run time.
+        self.deps_type: Any = None
         # The other named parameters.
         self.visible: list[inspect.Parameter] = []
         # Those of `visible` whose type is not defined at run time, so that it might be a context.
@@ -60,6 +62,7 @@ class Signature:
         untyped = all(one in (parameter.empty, Any, _Undefined) for one in classes)
         if contexts and len(contexts) == len(classes):
             self.contexts[parameter.name] = contexts[0]
+            self.deps_type = self._deps_type_in(parameter.annotation)
         elif contexts:
             raise TypeError(f"{self.owner}: {parameter.name} is either a RunContext or an argument, not both.")
         elif any(getattr(one, "__name__", "") == "RunContext" for one in classes):
@@ -70,6 +73,13 @@ class Signature:
             self.visible.append(parameter)
             if _Undefined in classes:
                 self.unresolved.add(parameter.name)
+
+    def _deps_type_in(self, annotation: Any) -> Any:
+        try:
+            written = eval(annotation, dict(self._namespace)) if isinstance(annotation, str) else annotation
+        except (NameError, AttributeError, TypeError):
+            return None
+        return get_args(written)[0] if get_origin(written) is RunContext else None
 
     def types(self) -> dict[str, Any]:
         """The type of each visible parameter."""

@@ -3,20 +3,21 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, overload
+from typing import Any, Generic, Protocol, overload
 
 from spanwise.items import ToolDef, WaitsFor
 from spanwise.threads import resolved, run_in_thread
 from spanwise.tools.approval import ArgumentRule
 from spanwise.tools.callee import Callee
 from spanwise.tools.context import RunContext
-from spanwise.tools.options import check_flag_or_function, check_timeout, require
+from spanwise.tools.options import check_enabled, check_flag_or_function, check_timeout, require
 from spanwise.tools.signature import Signature, docstring_of, name_of
+from spanwise.tools.typed import ContextFirst, ContextSecond, Enabled, Needs, Parameters, Returned
 
 NeedsApproval = bool | Callable[..., Any]
 
 
-class Tool(Callee):
+class Tool(Callee[Needs], Generic[Needs, Parameters, Returned]):
     """A function that a model can call. `@tool` makes one; call this class to give `parameters` as a type.
 
         Tool(name="total", description="Add numbers.", parameters=list[float], execute=lambda numbers: sum(numbers))
@@ -32,6 +33,8 @@ class Tool(Callee):
         needs_approval: A flag, or a function that takes any of the arguments of `execute` by name, and optionally
             a `RunContext`. When it is true, the run pauses before the call.
         idempotent: Whether a durable run may call it again after a crash, with the same `ctx.idempotency_key`.
+        enabled: A flag, or a function of the `RunContext` that is asked before each request and each call. A disabled
+            tool is not shown to the model, and cannot run.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Tool(Callee):
         timeout: float | None = None,
         needs_approval: NeedsApproval = False,
         idempotent: bool = False,
+        enabled: Enabled = True,
     ) -> None:
         require(callable(execute), "Tool", "execute", "a function", execute)
         name = name_of(execute) if name is None else name
@@ -59,6 +63,8 @@ class Tool(Callee):
         if timeout is not None:
             check_timeout(owner, timeout)
         require(isinstance(idempotent, bool), owner, "idempotent", "True or False", idempotent)
+        check_enabled(owner, enabled)
+        self.enabled = enabled
         self.execute, self.retries, self.timeout, self.idempotent = execute, retries, timeout, idempotent
         self.is_async = inspect.iscoroutinefunction(execute) or inspect.iscoroutinefunction(type(execute).__call__)
 
@@ -66,6 +72,7 @@ class Tool(Callee):
         from spanwise.tools.schema import tool_schema
 
         self._signature = Signature(execute, owner)
+        self.deps_type = self._signature.deps_type
         # With `parameters`, the name under which `execute` takes the one value.
         self._value_name = None if parameters is None else self._signature.value_parameter()
         self._schema, summary = tool_schema(self._signature, parameters, docstring_of(execute))
@@ -79,9 +86,10 @@ class Tool(Callee):
         names = [self._value_name] if self._value_name else [one.name for one in self._signature.visible]
         return ArgumentRule(function, names, self._signature.owner)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
         """The plain function, for tests and other code."""
-        return self.execute(*arguments, **keywords)
+        returned: Returned = self.execute(*arguments, **keywords)
+        return returned
 
     def parse(self, arguments: str) -> Any:
         """Validate the model's JSON into values that no other call shares. Raises ValueError, worded for the model."""
@@ -110,8 +118,23 @@ class Tool(Callee):
         return "approval" if await self._rule.applies(self._by_name(parsed), context) else None
 
 
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: ContextFirst[Needs, Parameters, Returned], /) -> Tool[Needs, Parameters, Returned]: ...
+    @overload
+    def __call__(
+        self, function: ContextSecond[Needs, Parameters, Returned], /
+    ) -> Tool[Needs, Parameters, Returned]: ...
+    @overload
+    def __call__(self, function: Callable[Parameters, Returned], /) -> Tool[Any, Parameters, Returned]: ...
+
+
 @overload
-def tool(function: Callable[..., Any], /) -> Tool: ...
+def tool(function: ContextFirst[Needs, Parameters, Returned], /) -> Tool[Needs, Parameters, Returned]: ...
+@overload
+def tool(function: ContextSecond[Needs, Parameters, Returned], /) -> Tool[Needs, Parameters, Returned]: ...
+@overload
+def tool(function: Callable[Parameters, Returned], /) -> Tool[Any, Parameters, Returned]: ...
 @overload
 def tool(
     *,
@@ -121,12 +144,14 @@ def tool(
     timeout: float | None = None,
     needs_approval: NeedsApproval = False,
     idempotent: bool = False,
-) -> Callable[[Callable[..., Any]], Tool]: ...
+    enabled: Enabled = True,
+) -> _Decorator: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool from a function, as `@tool` or `@tool(retries=1, timeout=10)`.
 
     The function's types and docstring become what the model sees. The options `name`, `description`, `retries`,
-    `timeout`, `needs_approval` and `idempotent` are those of `Tool`. The result can still be called as the function.
+    `timeout`, `needs_approval`, `idempotent` and `enabled` are those of `Tool`.
+    The result can still be called as the function.
     """
     if function is None:
         return lambda function: Tool(execute=function, **options)

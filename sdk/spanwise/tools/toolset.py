@@ -19,6 +19,7 @@ class Tools(Protocol):
     """A toolset: any object with these four methods can go in an agent's `tools`.
 
     It may also have `needs_approval`: a flag, or a function of a tool's name and its arguments, sync or async.
+    With `async for_run(ctx)`, each run uses the toolset that this returns, such as one with its user's credentials.
     """
 
     async def open(self) -> None:
@@ -52,6 +53,11 @@ class ToolsetTool(Callee):
     async def waits_for(self, parsed: Any, context: RunContext[Any]) -> WaitsFor | None:
         answer = self.needs_approval(self.name, parsed) if callable(self.needs_approval) else self.needs_approval
         return "approval" if await resolved(answer) else None
+
+
+async def for_run(toolset: Tools, context: RunContext[Any]) -> Tools:
+    choose = getattr(toolset, "for_run", None)
+    return toolset if choose is None else await resolved(choose(context))
 
 
 @dataclass

@@ -99,6 +99,20 @@ class AgentSpan(_MeasuredSpan):
         if self.recording and trace_id and span_id and re.fullmatch(_IDS, f"{trace_id} {span_id}"):
             self.otel.add_link(trace.SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True))
 
+    def set_active_agent(self, name: str) -> None:
+        """After a handoff, the spans that follow carry this agent's name."""
+        self.shared = self.shared | {"gen_ai.agent.name": name}
+
+    def handoff_missing(self, name: str) -> None:
+        self.otel.set_attribute("spanwise.handoff.missing", encodable(name)[:128])
+
+    def answer_sent_back(self, check: str, problem: str) -> None:
+        span = Span("answer sent back", {"spanwise.type": "custom", "spanwise.answer.check": check})
+        if self.messages.capture:
+            text = content.guarded(lambda redact: content.redact_text(encodable(problem), redact))
+            span.set_content("spanwise.answer.problem", text, PREVIEW_BYTES)
+        span.end()
+
     def gave_stored_result(self, trace_id: str | None, span_id: str | None) -> None:
         self.otel.set_attribute("spanwise.stored_result", True)
         self.link_to(trace_id, span_id)
@@ -112,6 +126,8 @@ class AgentSpan(_MeasuredSpan):
 
     def finish(self, finish_reason: str, answer: str, turns: int) -> None:
         self.otel.set_attributes({"gen_ai.response.finish_reasons": (finish_reason,), "spanwise.turns": turns})
+        if (active := self.shared["gen_ai.agent.name"]) != self._labels["gen_ai.agent.name"]:
+            self.otel.set_attribute("spanwise.answered_by", active)
         if self.messages.capture and (text := content.guarded(lambda redact: content.redact_text(answer, redact))):
             _set_output(self, [{"type": "text", "content": text}], finish_reason)
 
@@ -189,6 +205,10 @@ class ModelSpan(_MeasuredSpan):
             "gen_ai.request.max_tokens": max_tokens,
             "gen_ai.request.reasoning.level": reasoning_effort,
         }
+
+    def set_tool_settings(self, tool_choice: str | None, provider_tools: Sequence[str]) -> None:
+        self.set_known({"spanwise.request.tool_choice": tool_choice})
+        self.set_known({"spanwise.request.provider_tools": provider_tools or None})
 
     def first_chunk(self) -> None:
         self._first_chunk = time.perf_counter() - self._started
@@ -268,6 +288,16 @@ class ToolSpan(_MeasuredSpan):
         if edited_arguments and self._messages.capture and self.recording:
             text = content.guarded(lambda redact: content.redact_text(edited_arguments, redact))
             self.set_content("spanwise.approval.arguments", text and parse_object(text), PREVIEW_BYTES)
+
+    def handed_off(self, agent: str | None) -> None:
+        self.set_known({"gen_ai.transfer.mode": agent and "pass_control", "gen_ai.transfer.target.name": agent})
+
+    def progress(self, text: str) -> None:
+        if self.recording:
+            shown = self._messages.capture and content.guarded(
+                lambda redact: content.redact_text(encodable(text), redact)
+            )
+            self.otel.add_event("spanwise.tool.progress", {"spanwise.progress.text": shown[:1000]} if shown else None)
 
     def paused(self) -> None:
         self.otel.set_attribute("spanwise.tool.paused", True)

@@ -1,0 +1,56 @@
+"""Sorts and checks what an agent is given as `tools`."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple, get_origin
+
+from spanwise.items import ProviderTool
+from spanwise.tools import Tool, Tools
+from spanwise.tools.approval import check_toolset
+from spanwise.tools.callee import Callee
+from spanwise.tools.typed import Needs, PlainFunction
+
+ToolLike = Callee[Needs] | Tools | ProviderTool | PlainFunction | partial[Any] | type
+
+
+class Toolkit(NamedTuple):
+    tools: list[Callee]
+    toolsets: list[Tools]
+    provider_tools: list[ProviderTool]
+
+
+def sort_tools(given: Iterable[Any]) -> Toolkit:
+    kit = Toolkit([], [], [])
+    for entry in given:
+        if isinstance(entry, Callee):
+            kit.tools.append(entry)
+        elif isinstance(entry, ProviderTool):
+            kit.provider_tools.append(entry)
+        elif isinstance(entry, list | tuple):
+            for sorted_so_far, more in zip(kit, sort_tools(entry), strict=True):
+                sorted_so_far.extend(more)  # type: ignore[attr-defined]
+        elif isinstance(entry, Tools):
+            check_toolset(entry)
+            kit.toolsets.append(entry)
+        elif callable(entry):
+            kit.tools.append(Tool(execute=entry))
+        else:
+            hint = "Pass agent.as_tool()." if hasattr(entry, "as_tool") else "Pass a function, a Tool or a toolset."
+            raise TypeError(f"{entry!r} is not a tool. {hint}")
+    return kit
+
+
+def check_deps(agent_name: str, deps_type: Any, user: str, wanted: Any) -> None:
+    """A type checker cannot see the deps of a bare function, so classes that plainly differ are refused here."""
+    given_class, wanted_class = get_origin(deps_type) or deps_type, get_origin(wanted) or wanted
+    if _is_plain_class(given_class) and _is_plain_class(wanted_class) and not issubclass(given_class, wanted_class):
+        raise TypeError(
+            f"{user} wants deps of the type {wanted_class.__name__}, but {agent_name} has {given_class.__name__}."
+        )
+
+
+def _is_plain_class(candidate: Any) -> bool:
+    """Not Any, a union, a protocol or a TypedDict, whose members `issubclass` cannot tell."""
+    if not isinstance(candidate, type) or candidate.__module__ in ("typing", "types"):
+        return False
+    return not getattr(candidate, "_is_protocol", False) and not hasattr(candidate, "__required_keys__")
