@@ -336,3 +336,19 @@ async def test_a_version_1_fixture_allows_a_description_that_says_more_but_not_a
         await agent("Add two numbers.\n\nReturns:\n    Their sum.").run("Add.")
     with pytest.raises(ScriptError, match="definition of add"), replay(SAMPLES / "replay.json"):
         await agent("Multiply two numbers.").run("Add.")
+
+
+async def test_a_handoff_a_validator_and_a_specialists_mcp_server_replay(record):
+    def build(first, second, command):
+        def is_polite(ctx, text):
+            if "please" not in text:
+                raise ToolError("Be polite.")
+
+        expert = Agent(ScriptedModel(second), name="expert", tools=[McpTools(command=command, include=["structured"])])
+        return Agent(ScriptedModel(first), name="triage", tools=[add], handoffs=[expert], validate=is_polite)
+
+    steps = [call("structured"), "Two rows.", "Two rows, please."]
+    result, path = await record(build([call("transfer_to_expert")], steps, COMMAND).run("Go."))
+    with replay(path):
+        replayed = await build([], [], ["no-such-program"]).run("Go.")
+    assert (replayed.history, replayed.agent) == (result.history, "expert")
