@@ -46,6 +46,7 @@ def variables(server, backup):
     return keys | urls | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
+OWN_SCRIPT = ("support_desk", "research_job")
 EXPECTED = {
     "quickstart": "12.0",
     "structured_output": "Dapper 2010",
@@ -60,7 +61,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize(
-    "name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"existing_service"})
+    "name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"existing_service", *OWN_SCRIPT})
 )
 def test_an_example_program(name, variables, server, tmp_path):
     if name == "fallback":
@@ -70,6 +71,26 @@ def test_an_example_program(name, variables, server, tmp_path):
         command, cwd=tmp_path, env=os.environ | variables, input="Write.\ny\n", capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "") and EXPECTED[name] in done.stdout
+
+
+def run_example(name, folder, variables):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py"]
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len(command[1].read_text().splitlines()) < 80
+    return done.stdout
+
+
+def test_the_support_desk_example(variables, server, tmp_path):
+    server.script(
+        Answer(calls=[("a", "transfer_to_billing", "{}")]),
+        Answer(calls=[("b", "refund", '{"order": "A1", "euros": 250}')]),
+        "It is refunded.",
+        "In three days.",
+    )
+    printed = run_example("support_desk", tmp_path, variables).splitlines()
+    assert printed[0].startswith("A supervisor approves: refund") and "Refunded 250 euros." in server.requests[2].text
+    assert printed[1:] == ["billing: It is refunded.", "billing: In three days."]
 
 
 async def test_the_existing_service_example(variables, launch, tmp_path):
