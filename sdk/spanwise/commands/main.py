@@ -37,6 +37,13 @@ def main() -> None:
         raise click.ClickException(f"{named or '.env'} is not UTF-8. Save it as UTF-8.") from None
 
 
+def _start_tracing(**settings: Any) -> None:
+    try:
+        configure_tracing(**settings)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+
+
 def _load_agent(target: str | None) -> Agent[Any]:
     if target is None:
         from spanwise.commands.starter import starter_agent
@@ -85,7 +92,7 @@ def demo(model: str | None, base_url: str | None) -> None:
         planner = build_planner(_demo_model(model, base_url))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    configure_tracing(service_name="spanwise-demo", directory=DEFAULT_DIRECTORY, capture_content=True)
+    _start_tracing(service_name="spanwise-demo", directory=DEFAULT_DIRECTORY, capture_content=True)
     click.echo(f"The model is {model}." if model else "The model is scripted; the loop, tools and spans are real.")
     click.echo(f"> {TASK}")
     try:
@@ -106,7 +113,7 @@ def demo(model: str | None, base_url: str | None) -> None:
 def chat(agent: str | None) -> None:
     """Chat with an agent in the terminal."""
     loaded = _load_agent(agent)
-    configure_tracing()
+    _start_tracing()
     try:
         succeeded = asyncio.run(cli(loaded))
     except (ConnectionError, ImportError) as error:
@@ -151,7 +158,7 @@ def serve(
     if not (is_loopback(host) or token or allow_unauthenticated):
         raise click.ClickException(f"Others could use {host}. Set SPANWISE_TOKEN, or pass --allow-unauthenticated.")
     loaded = _load_agent(agent)
-    configure_tracing()
+    _start_tracing()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("spanwise.service").setLevel(logging.INFO)
     try:

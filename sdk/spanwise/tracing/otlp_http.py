@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+import ssl
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -32,10 +33,11 @@ class HttpDestination(Destination):
         self._headers = {"content-type": "application/x-protobuf", **settings.headers}
         if settings.compression in _COMPRESSORS:
             self._headers["content-encoding"] = settings.compression
-        self._session = _new_session()
+        # Made at the first send, since gunicorn applies gevent's patches only after it has forked.
+        self._session: requests.Session | None = None
 
     def after_fork(self) -> None:
-        self._session = _new_session()
+        self._session = None
 
     def send(self, spans: Sequence[ReadableSpan]) -> None:
         response = self._post(encode_request(spans))
@@ -50,6 +52,7 @@ class HttpDestination(Destination):
     def _post(self, body: bytes) -> requests.Response:
         settings = self._settings
         certificate, key = settings.client_certificate, settings.client_key
+        self._session = self._session or _new_session()
         try:
             return self._session.post(
                 settings.endpoint,
@@ -74,7 +77,8 @@ def _new_session() -> requests.Session:
         # A connection whose other end is gone fails soon, and does not use up the long wait for an answer.
         options.append((socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(CONNECT_TIMEOUT * 1000)))
     adapter = HTTPAdapter()
-    adapter.init_poolmanager(1, 1, socket_options=options)
+    # urllib3 would use the SSLContext class that it imported, which recurses for ever once gevent has replaced it.
+    adapter.init_poolmanager(1, 1, socket_options=options, ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     session = requests.Session()
     session.mount("http://", adapter)
     session.mount("https://", adapter)
