@@ -25,7 +25,9 @@ FAULTS = [*map(Status, (400, 429, 500, 503)), "drop"]
 FAULTS += [
     Answer("a wrong and partial answer", fault=fault) for fault in ("cut", "reset", "malformed", "error", "empty")
 ]
-PASSED_ON = r"Error: (The tool failed with ModelError|This call's result was left out.*?not undone)\."
+PASSED_ON = (
+    r"Error: (The tool failed with ModelError\.( Its calls.*\n.*?: \d+)?|This call's result was left out.*?undone\.)"
+)
 PARENTS = {
     "agent": {None, "tool"},
     "model": {"agent"},

@@ -252,6 +252,8 @@ def add_stream_item(history: list[Item], event: Event) -> None:
         _add_delta(history, event)
     elif isinstance(event, AttemptDiscarded):
         del history[max(len(history) - event.item_count, 0) :]
+    elif isinstance(event, ApprovalRequested):
+        _mark_waiting(history, event)
     elif isinstance(event, _ItemEvent):
         item_class, _, names = _WHOLE[event.type]
         _insert(history, item_class(**_copy_fields(event, names)), event.later_items)
@@ -260,6 +262,13 @@ def add_stream_item(history: list[Item], event: Event) -> None:
 def _insert(history: list[Item], item: Item, later_items: int) -> None:
     is_result = isinstance(item, ResultItem)
     history.insert(result_position(history, later_items) if is_result else max(len(history) - later_items, 0), item)
+
+
+def _mark_waiting(history: list[Item], event: ApprovalRequested) -> None:
+    for position in reversed(range(len(history))):
+        if isinstance(call := history[position], ToolUse) and call.tool_use_id == event.tool_use_id:
+            history[position] = call.replace(call_status="waiting", waits_for=event.waits_for)
+            return
 
 
 def _add_delta(history: list[Item], event: Delta) -> None:

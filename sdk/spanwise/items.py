@@ -66,12 +66,18 @@ class _Item:
     parent_call_id: str | None = field(default=None, repr=False)
     # The kind of failure for which a model refused this item. Requests carry a note in its place.
     set_aside: str | None = field(default=None, compare=False, repr=False)
+    # True if it was part of a refused request. It is sent, but is the first to be left out of the next one refused.
+    suspect: bool | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        content = self.__dict__["content"]
-        if not isinstance(content, str):
+        self._check(self.__dict__)
+
+    def _check(self, fields: Mapping[str, object]) -> None:
+        if not isinstance(content := fields.get("content", ""), str):
             raise TypeError(f"{type(self).__name__}.content must be a string, not {type(content).__name__}.")
-        self.__dict__["content"] = encodable(content)
+        for name, value in fields.items():
+            if type(value) is str and not value.isascii():
+                self.__dict__[name] = encodable(value)
 
     def replace(self, **changes: str | bool | None) -> Self:
         """A copy with some fields changed, as in `item.replace(content="[hidden]")`. It keeps its `item_id`."""
@@ -81,8 +87,7 @@ class _Item:
             raise TypeError(f"{type(self).__name__} has no field {unknown} to change. It has: {', '.join(names)}.")
         copy = object.__new__(type(self))
         object.__setattr__(copy, "__dict__", self.__dict__ | changes)
-        if "content" in changes:
-            copy.__post_init__()
+        copy._check(changes)
         return copy
 
 
@@ -145,6 +150,7 @@ class InputFile(_Item, File):
     type: Literal["input_file"] = field(default="input_file", kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_url(self.content)
 
 
@@ -222,6 +228,7 @@ class ToolResultFile(_Item):
     type: Literal["tool_result_file"] = field(default="tool_result_file", kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_url(self.content)
 
 
@@ -294,6 +301,14 @@ def load_history(text: str | bytes) -> list[Item]:
     if not isinstance(rows, list):
         raise ValueError("The history must be a JSON array of items, as dump_history writes it.")
     return to_items(rows)
+
+
+def trailing_inputs(items: Sequence[Item]) -> list[Item]:
+    """The message that these items end with, if any."""
+    position = len(items)
+    while position and isinstance(items[position - 1], InputItem):
+        position -= 1
+    return list(items[position:])
 
 
 def visible_from(items: Sequence[Item]) -> int:

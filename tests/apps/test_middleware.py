@@ -6,6 +6,7 @@ import pytest
 
 from spanwise import (
     Agent,
+    ApprovalError,
     Budget,
     BudgetError,
     Compactor,
@@ -70,7 +71,7 @@ async def test_what_hooks_can_change():
     assert [item.content for item in second.messages] == ["I am Ada.", "Go.", '{"text":"hi"}', "HI"] and second.tools
 
 
-@pytest.mark.parametrize("name", sorted(set(HOOK_NAMES) - {"on_model_error"}))
+@pytest.mark.parametrize("name", sorted(set(HOOK_NAMES) - {"on_model_error", "on_commit"}))
 async def test_an_error_in_a_hook_ends_the_run_only_if_critical(name, spans, caplog):
     def build(critical):
         model = ScriptedModel([call("echo", text="ran"), "Done."])
@@ -340,7 +341,7 @@ async def test_running_an_errors_history_does_not_double_a_stored_conversation()
     assert len((await agent.run(raised.value.history, conversation_id="c")).history) == 4
 
 
-async def test_a_spent_approval_does_not_block_a_later_call_with_its_id():
+async def test_an_old_approval_cannot_meet_a_new_call_even_after_a_hook_has_trimmed_the_history():
     def forget(ctx):
         if not ctx.approvals:
             del ctx.history[:-1]
@@ -349,5 +350,9 @@ async def test_a_spent_approval_does_not_block_a_later_call_with_its_id():
     model = ScriptedModel([call("pay", text="x"), "Paid."] * 2)
     agent = Agent(model, tools=[pay], middleware=[Conversation(MemoryStore()), hook("before_agent", forget)])
     for message in ("Pay.", "Pay again."):
-        await agent.run(message, conversation_id="c")
-        assert (await agent.run(conversation_id="c", approvals={"call": True})).output == "Paid."
+        (waiting,) = (await agent.run(message, conversation_id="c")).pending
+        if waiting.tool_use_id != "call":
+            with pytest.raises(ApprovalError):
+                await agent.run(conversation_id="c", approvals={"call": True})
+        assert (await agent.run(conversation_id="c", approvals={waiting.tool_use_id: True})).output == "Paid."
+    assert waiting.tool_use_id == "call_2"

@@ -138,8 +138,30 @@ def test_an_agent_that_can_ask_for_approval_needs_an_approver():
             create_app(agent)
     with pytest.raises(ValueError, match='"caller"'):
         create_app(boss, approver="client")
-    with pytest.raises(ValueError, match="owner_deps"):
-        create_app(boss, lambda: None, owner=current_user, approver=supervisor)
+    for owner in (current_user, None):
+        with pytest.raises(ValueError, match="owner_deps"):
+            create_app(boss, lambda: None, owner=owner, approver=supervisor)
+
+
+async def test_with_no_owner_an_approvers_deps_still_never_run_the_tool(serve):
+    paid = []
+    say = speaker(await serve(create_app(desk(paid), current_user, approver=supervisor, owner_deps=lambda _: "guest")))
+    own = {"conversation_id": (await say("ada", 'refund {"amount": 1}')).json()["conversation_id"]}
+    problem(await say("boss", None, "/v1/chat/stream", approvals={"other": True}, **own), 409, "not_pending")
+    await say("boss", approvals={"call": True}, **own)
+    assert paid == [(1, "guest", "")]
+
+
+async def test_a_conversation_that_vanishes_after_the_first_check_is_404_and_not_empty(serve):
+    conversations = Conversation(MemoryStore())
+
+    async def evict(ctx):
+        if await conversations.load(ctx.conversation_id):
+            await conversations.delete(ctx.conversation_id)
+
+    say = speaker(await serve(create_app(counter([hook("before_agent", evict), conversations]))))
+    conversation_id = (await say("ada", "Hi")).json()["conversation_id"]
+    problem(await say("ada", "Hi", conversation_id=conversation_id), 404, "conversation_not_found")
 
 
 @pytest.mark.parametrize("path", ROUTES)

@@ -7,7 +7,7 @@ from spanwise.core.budget import Budget
 from spanwise.core.config import AgentConfig, require_count
 from spanwise.core.decisions import Approvals, to_decision
 from spanwise.core.spec import Options
-from spanwise.items import InputText, Item, to_items
+from spanwise.items import InputText, Item, encodable, to_items
 from spanwise.models import Model, resolve_model
 
 Input = str | Sequence[Item | Mapping[str, Any]]
@@ -61,8 +61,8 @@ def read_options(deps: Any, options: RunOptions) -> Options:
         if name in given and not isinstance(given[name], kind):
             raise TypeError(f"{name} must be {words}.")
     for name in ("conversation_id", "run_id"):
-        if given.get(name) == "":
-            raise ValueError(f"{name} must not be empty.")
+        if name in given and (not given[name] or encodable(given[name]) != given[name]):
+            raise ValueError(f"{name} must be valid text, and not empty.")
     if "max_turns" in given:
         require_count("max_turns", given["max_turns"])
     given["approvals"] = dict(given.get("approvals", {}))

@@ -105,7 +105,9 @@ class _Chat:
         for call in calls:
             if call.waits_for == "result":
                 self._terminal.note(f"result needed: {call.name} {call.content}", whole=True)
-                if not (result := await self._terminal.read("Result: ")):
+                result = await self._terminal.read("Result: ")
+                if not result or result.strip().lower() in ("/exit", "/reset"):
+                    self._terminal.unread += [result] if result else []
                     self._terminal.note("stopped")
                     return {}
                 approvals[call.tool_use_id] = Supply(result.strip())

@@ -1,9 +1,10 @@
 """One attempt: one request to one model, and one span."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from spanwise.core.channel import Channel
 from spanwise.core.clock import AttemptClock
 from spanwise.core.draft import Draft
 from spanwise.core.run import Run
@@ -22,6 +23,8 @@ class AttemptDetails(NamedTuple):
     # The outages for which the call has skipped other models.
     skipped: Iterable[ModelFailure]
     first_token_timeout: float | None
+    # Such an attempt never waits for a slow consumer, who may be waiting for that very slot.
+    holds_slot: bool
 
 
 async def attempt(
@@ -49,7 +52,9 @@ async def attempt(
         clock = AttemptClock(run.spec.config.api_timeout, details.first_token_timeout, strategy.idle_timeout)
         try:
             async with clock:
-                response = await _receive(run, model, request, span, draft, clock)
+                response = await _receive(
+                    model, request, span, draft, clock, () if details.holds_slot else run.events.channels
+                )
             if response.finish_reason == "content_filter":
                 raise ModelFailure("content_filter", "The provider's filter stopped the answer.", usage=response.usage)
         except BaseException as error:
@@ -62,9 +67,10 @@ async def attempt(
 
 
 async def _receive(
-    run: Run, model: Model, request: ModelRequest, span: ModelSpan, draft: Draft, clock: AttemptClock
+    model: Model, request: ModelRequest, span: ModelSpan, draft: Draft, clock: AttemptClock, channels: Sequence[Channel]
 ) -> ModelResponse:
-    channels, stream = run.events.channels, None
+    """Reads the model's stream into the draft, and waits whenever one of `channels` is full."""
+    stream = None
     try:
         if request.provider_tools and not getattr(model, "runs_provider_tools", False):
             raise ModelFailure("unsupported_tool", f"This model has no {request.provider_tools[0].name}.")

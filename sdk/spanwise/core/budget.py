@@ -33,7 +33,6 @@ class Meter:
         self.budget = budget
         self.progress = progress
         self.stopped_because: str | None = None
-        self._uncountable = False
         self._lock = threading.Lock()
 
     def add(self, usage: Usage) -> None:
@@ -60,12 +59,16 @@ class Meter:
 
     def note_response(self, usage: Usage) -> None:
         """A response that the budget cannot count is still recorded. `require_countable` then ends the run."""
-        if (budget := self.budget) is not None:
-            self._uncountable |= budget.tokens is not None and not usage.complete
-            self._uncountable |= budget.cost is not None and usage.cost is None
+        self.progress.tokens_missing |= not usage.complete
+        self.progress.cost_missing |= usage.cost is None
 
     def require_countable(self) -> None:
-        if self._uncountable:
+        budget, progress = self.budget, self.progress
+        if budget is None:
+            return
+        if (budget.tokens is not None and progress.tokens_missing) or (
+            budget.cost is not None and progress.cost_missing
+        ):
             self.stop("The server reported no usage, so the budget cannot be kept. Use Budget(model_calls=...).")
 
     def stop(self, reason: str) -> NoReturn:

@@ -68,6 +68,8 @@ class Situation:
     # Whether calls wait in the sub-agent under it, and whether any of them has a decision.
     waiting_below: bool = False
     decided_below: bool = False
+    # Whether that sub-agent has nothing to do but wait.
+    idle_below: bool = False
 
 
 Step = Literal["ask the rule", "run", "keep waiting", "close as decided", "close as interrupted"]
@@ -81,7 +83,7 @@ def next_step(status: CallStatus, known: Situation) -> Step:
         return "run" if isinstance(known.decision, Approve) else "close as decided"
     if status == "proposed":
         return "ask the rule" if known.same_run else "close as interrupted"
-    if known.decided_below or (known.same_run and known.repeatable):
+    if known.decided_below or (known.same_run and known.repeatable and not known.idle_below):
         return "run"
     return "keep waiting" if known.waiting_below else "close as interrupted"
 

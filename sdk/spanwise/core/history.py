@@ -1,7 +1,7 @@
 """One agent's history. Every write goes through `History._splice`, which reports it once."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, overload
 
@@ -50,6 +50,10 @@ class History(MutableSequence[Item]):
         for item in items:
             added.append(self._take_in(item))
         self._items[at : at + count] = added
+        if count and not _is_one_renewed(removed, added) and any(isinstance(item, ToolUse) for item in removed):
+            # Calls may be gone, repeat an id or have a new order.
+            still_open = (item for item in self._items if isinstance(item, ToolUse) and item.call_status != "done")
+            self.open_calls = {call.tool_use_id: call for call in still_open}
         if self._visible_from is not None and at <= self._visible_from:
             self._visible_from = None
         if self.subscribers:
@@ -61,13 +65,13 @@ class History(MutableSequence[Item]):
         if item.item_id in self._item_ids:
             item = item.replace(item_id=random_id())
         self._item_ids.add(item.item_id)
-        if type(item) is ToolUse:
+        if isinstance(item, ToolUse):
             if item.call_status == "done":
                 self.open_calls.pop(item.tool_use_id, None)
                 self.has_handoff |= item.handed_to is not None
             else:
                 self.open_calls[item.tool_use_id] = item
-        elif type(item) is ContextSummary:
+        elif isinstance(item, ContextSummary):
             self._visible_from = None
         if item.set_aside:
             self.has_set_aside = True
@@ -104,11 +108,11 @@ class History(MutableSequence[Item]):
         """Replace the last items with newer versions of themselves."""
         self._splice(len(self._items) - len(items), len(items), items, "caller")
 
-    def set_aside(self, reasons: Mapping[str, str]) -> None:
-        """Mark the items with these ids, so that no later request holds them."""
+    def mark(self, item_ids: Collection[str], **marks: str | bool) -> None:
+        """Record on these items what a model made of them."""
         for position, item in enumerate(self._items):
-            if item.item_id in reasons:
-                self._splice(position, 1, [item.replace(set_aside=reasons[item.item_id])], "loop")
+            if item.item_id in item_ids and not _same(item, marked := item.replace(**marks)):
+                self._splice(position, 1, [marked], "loop")
 
     def rewrite(self, items: Sequence[Item], author: Author) -> None:
         """Become these items. Only the stretch that differs is reported."""
@@ -121,10 +125,6 @@ class History(MutableSequence[Item]):
         if start + kept_end < max(len(old), len(items)):
             self._turn = None
             self._splice(start, len(old) - kept_end - start, items[start : len(items) - kept_end], author)
-            # Found again, since calls may be gone, repeat an id or have a new order.
-            self.open_calls = {
-                item.tool_use_id: item for item in old if isinstance(item, ToolUse) and item.call_status != "done"
-            }
 
     def repair_edits(self) -> None:
         """Hooks may leave a call without its result, or the reverse."""
@@ -172,26 +172,31 @@ class History(MutableSequence[Item]):
         """A hook may hold an old copy of an open call, or build a new one. Either way its recorded status stands."""
         if not isinstance(item, Item):
             raise TypeError(f"The history holds items, such as InputText, and not {type(item).__name__}.")
-        if isinstance(item, ToolUse) and self.subscribers:
+        if isinstance(item, ToolUse):
             current = self.open_calls.get(item.tool_use_id, item)
-            if current is not item:
-                return item.replace(**{name: getattr(current, name) for name in calls.RECORDED_FIELDS})
+            if current is not item and current.call_status is not None and current.name == item.name:
+                return item.replace(**{name: getattr(current, name) for name in ("item_id", *calls.RECORDED_FIELDS)})
         return item
 
     def insert(self, index: int, value: Item) -> None:
         self._edit(slice(index, None).indices(len(self._items))[0], 0, [value])
 
     def __setitem__(self, index: int | slice, value: Any) -> None:
+        if not isinstance(index, slice):
+            self._edit(range(len(self._items))[index], 1, [value])
+            return
         edited = list(self._items)
-        edited[index] = map(self._checked, value) if isinstance(index, slice) else self._checked(value)  # type: ignore[index,assignment]
+        edited[index] = map(self._checked, value)
         self._edited = True
         self.rewrite(edited, "hook")
 
     def __delitem__(self, index: int | slice) -> None:
+        if not isinstance(index, slice):
+            self._edit(range(len(self._items))[index], 1, [])
+            return
         edited = list(self._items)
         del edited[index]
-        self._edited = True
-        self.rewrite(edited, "hook")
+        self[:] = edited
 
     def clear(self) -> None:
         del self[:]
@@ -227,6 +232,10 @@ class History(MutableSequence[Item]):
     def copy(self) -> list[Item]:
         return list(self._items)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a plain list, which nobody subscribes to."""
+        return list, (self._items,)
+
     def __repr__(self) -> str:
         return repr(self._items)
 
@@ -248,6 +257,12 @@ class _OpenTurn:
         results = items[response.stop : results_end]
         answered = [positions.get(getattr(result, "tool_use_id", ""), 0) for result in results]
         return cls(positions, response.stop, answered)
+
+
+def _is_one_renewed(removed: Sequence[Item], added: Sequence[Item]) -> bool:
+    if len(removed) != 1 or len(added) != 1 or removed[0].type != added[0].type:
+        return False
+    return getattr(removed[0], "tool_use_id", None) == getattr(added[0], "tool_use_id", None)
 
 
 def _same(old: Item, new: Item) -> bool:

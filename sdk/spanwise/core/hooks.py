@@ -67,6 +67,19 @@ def _probably_meant(name: str) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), candidates, 1, cutoff)), None)
 
 
+class _IgnoredResult(TypeError):
+    pass
+
+
+def _refuse_ignored_result(hook: str, returned: object, arguments: Sequence[object]) -> None:
+    """Nothing reads what most hooks return, so a guard or a redaction that relies on it would do nothing."""
+    if returned is False and hook in ("before_agent", "before_tool"):
+        raise _IgnoredResult("It returned False, which nothing reads. To refuse, raise ToolError.")
+    is_edited_copy = any(type(returned) is type(given) for given in arguments) and not _is_among(returned, arguments)
+    if is_edited_copy and hook in ("before_model", "after_model", "before_tool", "after_tool"):
+        raise _IgnoredResult(f"It returned a new {type(returned).__name__}, which nothing reads. Edit in place.")
+
+
 def _is_among(wanted: object, middleware: Sequence[object]) -> bool:
     return any(one is wanted for one in middleware)
 
@@ -112,7 +125,10 @@ class Hooks:
 
     async def call_one(self, middleware: object, hook: str, *arguments: Any) -> object:
         try:
-            return await resolved(getattr(middleware, hook)(self.context, *arguments))
+            returned = await resolved(getattr(middleware, hook)(self.context, *arguments))
+            if returned is not None:
+                _refuse_ignored_result(hook, returned, arguments)
+            return returned
         except Exception as error:
             if fatal := self._find_fatal(error):
                 raise fatal from fatal.__cause__
@@ -120,7 +136,7 @@ class Hooks:
                 raise
             name = f"{type(middleware).__name__}.{hook}"
             self._trace_failure(name, error)
-            if getattr(middleware, "critical", False):
+            if getattr(middleware, "critical", False) or hook == "on_commit" or isinstance(error, _IgnoredResult):
                 if isinstance(error, AgentError):
                     self.failure = error
                     raise

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from spanwise.core.run import Run, Scope, current_scope
 from spanwise.errors import ToolError
 from spanwise.events import ToolProgress
-from spanwise.items import ToolResultText, ToolUse, encodable
+from spanwise.items import Item, ToolResultText, ToolUse, encodable
 from spanwise.tools import ToolResult
 from spanwise.tools.callee import Callee
 from spanwise.tracing.run_spans import ToolSpan
@@ -18,6 +18,8 @@ logger = logging.getLogger("spanwise.tools")
 
 _RETRY_PAUSE = 0.05
 _MOST_UNREAD = 10_000
+_MOST_LISTED = 30
+_LONGEST_QUOTE = 200
 
 
 class CallFailure(Exception):
@@ -37,7 +39,23 @@ def failure_result(run: Run, call: ToolUse, span: ToolSpan, error: BaseException
     logger.error("Tool %s raised.", call.name, exc_info=error)
     # Its text could repeat a secret, so the model gets only its type.
     text = f"The tool failed with {type(error).__name__}."
+    text += _work_done(run.record.histories.get(call.tool_use_id) or ())
     return ToolResult([ToolResultText(call.tool_use_id, text, is_error=True, crashed=True)])
+
+
+def _work_done(sub_agents_rows: Sequence[Item]) -> str:
+    """A failed sub-agent's rows are about to go, and a model that knows nothing of its calls would repeat them."""
+    results: dict[str, str] = {}
+    for item in sub_agents_rows:
+        if isinstance(item, ToolResultText):
+            results[item.tool_use_id] = f"{'error: ' * item.is_error}{item.content[:_LONGEST_QUOTE]}"
+    made = [call for call in sub_agents_rows if isinstance(call, ToolUse) and not call.is_answer]
+    lines = [
+        f"\n- {call.name} {(call.edited_arguments or call.content)[:_LONGEST_QUOTE]}: "
+        f"{results.get(call.tool_use_id, 'no text result')}"
+        for call in made[-_MOST_LISTED:]
+    ]
+    return f" Its calls so far ({len(made)}) are not undone. The latest:{''.join(lines)}" if made else ""
 
 
 class Invocation:

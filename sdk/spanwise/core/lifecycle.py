@@ -12,14 +12,13 @@ from spanwise.core.loop import take_turns
 from spanwise.core.middleware import Context
 from spanwise.core.model_calls import prepare_models
 from spanwise.core.record import MAX_DEPTH, pending_calls
-from spanwise.core.repair import trailing_inputs
 from spanwise.core.result import RunResult
 from spanwise.core.run import Run, Scope, current_scope
 from spanwise.core.state import Ending
 from spanwise.core.team import go_on_duty, recorded_agent
 from spanwise.core.tool_calls import close_unfinished
 from spanwise.errors import AgentError, ApprovalError, NestingError
-from spanwise.items import Item, ToolUse
+from spanwise.items import Item, ToolUse, trailing_inputs
 from spanwise.tracing.run_spans import AgentSpan
 
 _Result = TypeVar("_Result")
@@ -68,6 +67,8 @@ class _Lifecycle:
         self._begun = False
         # The item_ids that were there before this run did anything. None until its input is known.
         self._earlier_ids: set[str] | None = None
+        # Those of the message that this call of `run` brought.
+        self._brought_ids: set[str] = set()
         self._failure: BaseException | None = None
 
     async def _keeping_failure(self, step: Awaitable[_Result]) -> _Result | None:
@@ -130,7 +131,7 @@ class _Lifecycle:
             raise ValueError("run_id needs somewhere to keep the run: a conversation_id, and Conversation middleware.")
         if not run.history or (len(run.history) == 1 and not run.history[0].content.strip()):
             raise ValueError("The input is empty. Give a message, or a history to go on from.")
-        record.begin(partial(run.hooks.call, "on_commit") if run.hooks.table["on_commit"] else None)
+        record.begin([partial(run.hooks.call_one, store, "on_commit") for store in run.hooks.table["on_commit"]])
         if stray := run.options.approvals.keys() - {call.tool_use_id for call in record.waiting(None)}:
             raise ApprovalError(f"No call with the id {min(stray)!r} waits for a decision. It may be decided already.")
 
@@ -141,31 +142,35 @@ class _Lifecycle:
             for call in recorded:
                 if isinstance(call, ToolUse):
                     run.nest.taken_ids.setdefault(call.tool_use_id, 1)
-        goes_on = progress.began_after is not None
-        new_input = [] if goes_on else self._new_input()
-        earlier = history.visible()[: -len(new_input) or None]
-        traced_input = run.span.record_input(earlier, new_input)
-        if new_input and traced_input[0] is not new_input[0]:
-            history.renew_last(traced_input)
-        if goes_on:
-            run.span.link_to(progress.trace_id, progress.span_id)
+        if progress.began_after is None:
+            self._begin_anew()
         else:
-            progress.unanswered = tuple(item.item_id for item in new_input)
-            progress.began_after = history[-1].item_id
-            self._earlier_ids = {item.item_id for item in history}
+            run.span.link_to(progress.trace_id, progress.span_id)
+            run.span.record_input(history.visible(), [])
         progress.ending, progress.trace_id, progress.span_id = None, run.span.trace_id, run.span.span_id
-        run.announce(traced_input)
         run.subscribe()
         self._begun = True
 
-    def _new_input(self) -> list[Item]:
-        """The messages that end the history, apart from those that a stopped run left in the store."""
-        run = self._run
-        inputs = trailing_inputs(run.history)
-        left_over = {item.item_id for item in run.record.stored or ()} if inputs and run.key is None else ()
-        new = [item for item in inputs if item.item_id not in left_over]
-        count = len(new) if new or run.history.open_calls else len(inputs)
-        return inputs[len(inputs) - count :]
+    def _begin_anew(self) -> None:
+        run, history, progress = self._run, self._run.history, self._run.progress
+        ending_inputs = trailing_inputs(history)
+        # A run that was stopped may have left its message in the store.
+        stored_ids = {item.item_id for item in run.record.stored or ()} if run.key is None else ()
+        new_count = sum(item.item_id not in stored_ids for item in ending_inputs)
+        visible = history.visible()
+        earlier_count = len(visible) - new_count
+        brought = run.span.record_input(visible[:earlier_count], visible[earlier_count:])
+        if brought:
+            history.renew_last(brought)
+        run.announce(brought)
+        self._brought_ids = {item.item_id for item in brought}
+        # With no message of its own and no call to settle, the run answers the one that was left.
+        message = brought if brought or history.open_calls else ending_inputs
+        progress.unanswered = tuple(item.item_id for item in message)
+        progress.began_after = history[-1].item_id
+        if history.open_calls and run.key is None:
+            progress.inherited = run.record.left_in_progress()
+        self._earlier_ids = {item.item_id for item in history}
 
     async def _record_ending(self, answer: Answer | None) -> list[Item]:
         """Returns the rows for the result."""
@@ -180,12 +185,12 @@ class _Lifecycle:
         if run.hooks.any:
             await self._keeping_failure(run.tell_hooks())
         rows = run.record.rows(run.key)
-        if isinstance(self._failure, Exception) and progress.unanswered:
+        if isinstance(self._failure, Exception) and progress.unanswered and self._brought_ids:
             # The caller will send this message again, or another one. It stays in the error's history.
-            history.rewrite([item for item in history if item.item_id not in progress.unanswered], "loop")
+            history.rewrite([item for item in history if item.item_id not in self._brought_ids], "loop")
             progress.unanswered, progress.began_after = (), None
         if run.record.is_saved:
-            await self._keeping_failure(run.record.commit(final=run.key is None))
+            await self._keeping_failure(run.record.commit() if run.key else run.record.commit_last())
         return rows
 
     def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:
@@ -193,8 +198,11 @@ class _Lifecycle:
         is_stored = not self._begun and self._failure is None
         if is_stored and run.history[-1].item_id != progress.last_item:
             # The conversation has gone on since.
-            rows = _through(rows, progress.last_item)
-        earlier_ids = self._earlier_ids or {row.item_id for row in _through(rows, progress.began_after)}
+            rows = _through(rows, progress.last_item) or rows
+        if progress.began_after is None and self._earlier_ids is None:
+            earlier_ids = {row.item_id for row in rows}
+        else:
+            earlier_ids = self._earlier_ids or {row.item_id for row in _through(rows, progress.began_after)}
         return RunResult(
             output=answer.output,
             output_text=answer.ending.text,
@@ -210,6 +218,6 @@ class _Lifecycle:
 
 
 def _through(rows: list[Item], item_id: str | None) -> list[Item]:
-    """The rows up to and including this item. All of them, if it is not there."""
-    end = next((position + 1 for position, row in enumerate(rows) if row.item_id == item_id), len(rows))
+    """The rows up to and including this item. None of them, if a hook has removed it."""
+    end = next((position + 1 for position, row in enumerate(rows) if row.item_id == item_id), 0)
     return rows[:end]

@@ -1,6 +1,7 @@
 """Middleware as users write it: the hooks, and the context that they are given."""
 
-from collections.abc import Mapping, MutableSequence, Sequence
+import copy
+from collections.abc import Iterable, Mapping, MutableSequence, Sequence
 from typing import Any
 
 from spanwise.core.decisions import Approvals
@@ -74,8 +75,8 @@ class Context:
 
     @property
     def progress(self) -> Progress:
-        """The run's counters."""
-        return self._run.progress
+        """A copy of the run's counters."""
+        return copy.copy(self._run.progress)
 
     @property
     def turn(self) -> int:
@@ -92,12 +93,15 @@ class Context:
         """The run's trace, or None when tracing is off."""
         return self._run.span.trace_id
 
-    def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None = None) -> None:
+    def restore(
+        self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None = None, *, used_call_ids: Iterable[str] = ()
+    ) -> None:
         """In `before_agent`: replace the history with stored `rows`. `on_commit` then gets only what differs from them.
 
         With the `progress` that `on_commit` got, this is that same run again, and it goes on from where it stood.
+        No new call gets one of `used_call_ids`: give those that have ever waited, so that no old decision can meet it.
         """
-        self._run.restore(rows, progress)
+        self._run.restore(rows, progress, used_call_ids)
 
     async def model_info(self) -> ModelInfo:
         """The context window and prices of the agent's first model."""
@@ -168,7 +172,10 @@ class Middleware:
 
     @placeholder
     def on_commit(self, ctx: Context, commit: Commit) -> Any:
-        """Store what has changed, in this run and its sub-agents. No tool runs until this has returned."""
+        """Store what has changed, in this run and its sub-agents. No tool runs until this has returned.
+
+        An error here always ends the run. The last commit then offers the same changes once more.
+        """
 
     @placeholder
     def after_agent(self, ctx: Context, result: RunResult[Any]) -> Any:

@@ -91,7 +91,8 @@ async def _attempt_when_free(
         for meter in run.nest.meters:
             meter.start_call()
         actual = run.spec.substitute_model(model)
-        details = AttemptDetails(number, reason, plan.skipped.values(), plan.first_token_timeout(actual, request))
+        first_token_timeout = plan.first_token_timeout(actual, request)
+        details = AttemptDetails(number, reason, plan.skipped.values(), first_token_timeout, slots is not None)
         response = await attempt(run, actual, request, details, streams=streams)
         state.health.answered()
         return response

@@ -10,7 +10,7 @@ from spanwise.core import calls
 from spanwise.core.history import Change, History
 from spanwise.core.repair import repair, repair_earlier_turns
 from spanwise.core.state import Progress
-from spanwise.errors import ApprovalError
+from spanwise.errors import AgentError
 from spanwise.items import InputText, Item, ToolUse
 from spanwise.threads import uninterrupted
 
@@ -30,38 +30,52 @@ class Commit:
     progress: Mapping[Key, Progress]
 
 
+Save = Callable[[Commit], Awaitable[object]]
+
+
 class Record:
-    def __init__(self) -> None:
+    def __init__(self, run_id: str | None = None) -> None:
         self.histories: dict[Key, History] = {None: History()}
         self.progress: dict[Key, Progress] = {None: Progress()}
+        # Set for a durable run. Such a run leaves its calls open when it fails, so that it can go on.
+        self.run_id = run_id
         # The rows that a store already has. None if nothing stores this run.
         self.stored: Sequence[Item] | None = None
-        # Whether the progress is that of an earlier attempt with the same run_id.
+        # Whether this run goes on from an earlier attempt with the same run_id.
         self.same_run = False
-        # Set for a durable run. Such a run leaves its calls open when it fails, so that it can go on.
-        self.run_id: str | None = None
         # From `begin` to `end` the rows are sorted by agent. Outside that, the outermost history holds them all.
         self.active = False
-        # Why a decision could not be carried out. The outermost run raises it, once the other calls are settled.
-        self.refusal: ApprovalError | None = None
+        # What went wrong with a call that stays open. The outermost run raises it, once the other calls are settled.
+        self.setback: AgentError | None = None
         # What a failed commit raised. No tool or hook may absorb it.
         self.failure: BaseException | None = None
-        self._save: Callable[[Commit], Awaitable[object]] | None = None
-        self._unsaved: list[tuple[Key, Change]] = []
+        # Each store's way to save, with the changes that it has not taken yet.
+        self._stores: list[tuple[Save, list[tuple[Key, Change]]]] = []
         self._reported = self._saved = 0
         self._saving = asyncio.Lock()
 
-    def begin(self, save: Callable[[Commit], Awaitable[object]] | None) -> None:
-        """Sort the incoming rows by agent and repair them. Every change from the stored rows on goes to `save`."""
-        if save is None and all(type(row) is InputText and not row.parent_call_id for row in self.histories[None]):
+    def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None) -> None:
+        self.histories[None].rewrite(rows, "caller")
+        self.stored = self.histories[None].copy()
+        if progress:
+            self.progress = dict(progress)
+            # An attempt that took its input back has left only its counters.
+            self.same_run = self.progress[None].began_after is not None
+
+    def hold_back(self, error: AgentError) -> None:
+        self.setback = self.setback or error
+
+    def begin(self, saves: Sequence[Save]) -> None:
+        """Sort the incoming rows by agent and repair them. Every change from the stored rows on goes to `saves`."""
+        if not saves and all(type(row) is InputText and not row.parent_call_id for row in self.histories[None]):
             self.active = True
             return
         incoming = _repaired(split_rows(self.histories[None]))
-        self._save, self.active = save, True
-        stored = split_rows(self.stored or ()) if save else {}
+        self._stores, self.active = [(save, []) for save in saves], True
+        stored = split_rows(self.stored or ()) if saves else {}
         for key in dict.fromkeys([*incoming, *stored]):
             history = self.histories.setdefault(key, History())
-            if save:
+            if saves:
                 history.rewrite(stored.get(key, ()), "caller")
                 history.subscribers.append(partial(self._note, key))
             history.rewrite(incoming.get(key, ()), "caller")
@@ -79,7 +93,7 @@ class Record:
         """Make room for the sub-agent under this call, unless it has rows to go on from."""
         if key not in self.histories:
             self.histories[key] = History()
-            if self._save:
+            if self._stores:
                 self.histories[key].subscribers.append(partial(self._note, key))
         self.progress.setdefault(key, Progress())
 
@@ -94,37 +108,47 @@ class Record:
     @property
     def is_saved(self) -> bool:
         """Whether anything takes its commits."""
-        return self._save is not None
+        return bool(self._stores)
 
     def _note(self, key: Key, change: Change) -> None:
-        self._unsaved.append((key, change))
+        for _, unsaved in self._stores:
+            unsaved.append((key, change))
         self._reported += 1
 
-    async def commit(self, *, final: bool = False) -> None:
-        """Return once every change so far is stored. Parallel calls that commit together share one write.
-
-        After a failed commit only the final one is tried, which carries the progress even if no item has changed.
-        """
+    async def commit(self) -> None:
+        """Return once every change so far is stored. Parallel calls that commit together share one write."""
         needed = self._reported
-        if self._save is None or (self._saved >= needed and not final):
+        if self._saved >= needed:
             return
         async with self._saving:
-            if final or (self._saved < needed and self.failure is None):
-                await uninterrupted(self._save_unsaved(self._save))
-            elif self._saved < needed and self.failure is not None:
+            if self._saved >= needed:
+                return
+            if self.failure is not None:
                 raise self.failure
+            await uninterrupted(self._save_unsaved())
 
-    async def _save_unsaved(self, save: Callable[[Commit], Awaitable[object]]) -> None:
-        changes, self._unsaved, reported = self._unsaved, [], self._reported
-        outermost = self.histories[None]
+    async def commit_last(self) -> None:
+        """Store the final progress even if no item has changed, and offer again what a failed commit did not store."""
+        async with self._saving:
+            await uninterrupted(self._save_unsaved())
+
+    async def _save_unsaved(self) -> None:
+        outermost, reported = self.histories[None], self._reported
         self.progress[None].last_item = outermost[-1].item_id if outermost else None
-        keys = {None, *(key for key, _ in changes)} & self.progress.keys()
-        try:
-            await save(Commit(changes, {key: copy.copy(self.progress[key]) for key in keys}))
-        except Exception as error:
-            self.failure = error
-            raise
+        # All are made before the first is saved, since parallel calls go on changing the record meanwhile.
+        commits = [self._commit_of(unsaved) for _, unsaved in self._stores]
+        for (save, unsaved), commit in zip(self._stores, commits, strict=True):
+            try:
+                await save(commit)
+            except Exception as error:
+                self.failure = error
+                raise
+            del unsaved[: len(commit.changes)]
         self._saved = reported
+
+    def _commit_of(self, changes: Sequence[tuple[Key, Change]]) -> Commit:
+        keys = {None, *(key for key, _ in changes)} & self.progress.keys()
+        return Commit(list(changes), {key: copy.copy(self.progress[key]) for key in keys})
 
     def waiting(self, key: Key) -> Iterator[ToolUse]:
         """The calls that wait in this agent or below it."""
@@ -141,6 +165,17 @@ class Record:
         if call.tool_use_id in self.histories:
             return any(self.waiting(call.tool_use_id))
         return call.call_status in ("waiting", None)
+
+    def is_idle(self, key: str) -> bool:
+        """Whether the sub-agent under this call has nothing to do but wait for decisions."""
+        history = self.histories.get(key)
+        open_calls = history.open_calls.values() if history else ()
+        return bool(open_calls) and all(call.waits_for or self.is_idle(call.tool_use_id) for call in open_calls)
+
+    def left_in_progress(self) -> tuple[str, ...]:
+        """The item_ids of the open calls, at any depth, that are not known to wait."""
+        found = (call for history in self.histories.values() for call in history.open_calls.values())
+        return tuple(call.item_id for call in found if not (call.waits_for or any(self.waiting(call.tool_use_id))))
 
     def closing_note(self, call: ToolUse) -> str:
         return calls.closing_note(call, waiting_below=any(self.waiting(call.tool_use_id)))
@@ -189,5 +224,5 @@ def pending_calls(rows: Sequence[Item]) -> list[ToolUse]:
     """The calls that wait in these flat rows, at any depth."""
     record = Record()
     record.histories[None].add(rows, "caller")
-    record.begin(None)
+    record.begin(())
     return list(record.waiting(None))

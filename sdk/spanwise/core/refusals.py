@@ -10,65 +10,102 @@ from spanwise.core.run import Run
 from spanwise.errors import ModelError
 from spanwise.items import ContextSummary, FileItem, Item
 from spanwise.models import ModelResponse
+from spanwise.models.retry import is_permanent
 
 # The failures that say something about the request. An outage or a bad key does not.
 REFUSALS = ("client", "content_filter", "context_overflow", "unsupported_file")
+# These also happen by chance: a passing fault of the server's, or a filter on what the model happened to write.
+_MUST_REPEAT = ("client", "content_filter")
+# A note is about this long, so putting one in place of a shorter item makes no room.
+_NOTE_LENGTH = 150
 
 
 async def ask_model(run: Run) -> ModelResponse:
-    """One turn's model call. Items are set aside only if the model that refused them answers without them."""
+    """One turn's model call. If it is refused, the model that refused it is asked again with less."""
     models = run.spec.models
     try:
         return await call_model(run, models, partial(build_request, run, {}), run.progress.reason)
     except ModelError as error:
-        if not error.by_model or error.by_model[0].kind not in REFUSALS:
-            raise
         refusal = error
-    for without in _smaller_requests(run, refusal):
+    # A model that is only down for now comes first again soon, and may well take the request.
+    usable = ((model, one) for model, one in zip(models, refusal.by_model, strict=False) if not is_permanent(one))
+    model, failure = next(usable, (None, None))
+    if model is None or failure is None or failure.kind not in REFUSALS:
+        raise refusal
+    all_refused = len(refusal.by_model) == len(models) and all(one.kind in REFUSALS for one in refusal.by_model)
+    unproven = _unproven(run)
+    for left_out in _tries(run, failure.kind, unproven):
+        without = dict.fromkeys((item.item_id for item in left_out), failure.kind)
+        build = partial(build_request, run, without)
         try:
-            build = partial(build_request, run, without)
-            response = await call_model(run, models[:1], build, "set_aside" if without else "retry")
+            response = await call_model(run, [model], build, "set_aside" if without else "retry")
         except ModelError as error:
-            if error.kind not in REFUSALS:
-                break
-        else:
-            run.history.set_aside(without)
-            run.span.set_aside(len(without))
-            return response
+            if error.kind in REFUSALS:
+                continue
+            break
+        if without:
+            run.history.mark({item.item_id for item in (*unproven, *left_out)}, suspect=True)
+            run.span.left_out(len(without), for_good=all_refused)
+        if without and all_refused:
+            run.history.mark(without.keys(), set_aside=failure.kind)
+        return response
     run.progress.refusals += 1
     raise refusal
 
 
-def _smaller_requests(run: Run, refusal: ModelError) -> Iterator[dict[str, str]]:
-    """For each further try, the items to leave out and why."""
-    kind = refusal.by_model[0].kind
-    without: dict[str, str] = {}
-    for suspects in _suspects(run, refusal):
-        untried = [item.item_id for item in suspects if item.item_id not in without]
-        if untried and not without and kind == "client":
-            # A refusal that gives no known cause may be a passing fault of the server's, so see it twice first.
-            yield {}
-        if untried:
-            without = without | dict.fromkeys(untried, kind)
-            yield without
+def _stored(run: Run, items: Sequence[Item]) -> list[Item]:
+    """Those that could be left out. The run's own message never is."""
+    return [item for item in items if not item.set_aside and item.item_id not in run.progress.unanswered]
 
 
-def _suspects(run: Run, refusal: ModelError) -> Iterator[Sequence[Item]]:
-    """Ever more of the stored items, the likeliest cause first. The run's own message is never among them."""
+def _unproven(run: Run) -> list[Item]:
+    """What no model has accepted yet, and what was part of an earlier refusal."""
     visible = run.history.visible()
+    accepted = last_response(visible).stop
+    newest = [item for item in visible[accepted:] if not isinstance(item, ContextSummary)]
+    return _stored(run, [item for item in visible[:accepted] if item.suspect] + newest)
 
-    def stored(items: Sequence[Item]) -> list[Item]:
-        return [item for item in items if not item.set_aside and item.item_id not in run.progress.unanswered]
 
-    not_yet_accepted = visible[last_response(visible).stop :]
-    yield stored([item for item in not_yet_accepted if not isinstance(item, ContextSummary)])
-    # Another model may still take the rest. And what is merely too long is for a Compactor to shorten.
-    if any(failure.kind not in REFUSALS or failure.kind == "context_overflow" for failure in refusal.by_model):
+def _tries(run: Run, kind: str, unproven: Sequence[Item]) -> Iterator[list[Item]]:
+    """For each further request, the items to leave out: twice as many each time, the likeliest cause first."""
+    left_out: dict[str, Item] = {}
+    for group in _groups_of_suspects(run, kind, unproven):
+        untried = [item for item in group if item.item_id not in left_out]
+        if untried and not left_out and kind in _MUST_REPEAT:
+            yield []
+        taken = 0
+        while taken < len(untried):
+            taken = max(1, 2 * taken)
+            left_out |= {item.item_id: item for item in untried[:taken]}
+            yield list(left_out.values())
+
+
+def _groups_of_suspects(run: Run, kind: str, unproven: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    visible = run.history.visible()
+    if kind == "context_overflow":
+        # The rest has fitted before. When that grows too long, it is for a Compactor to shorten.
+        yield _largest_first([item for item in unproven if _size(item) > _NOTE_LENGTH])
         return
-    yield stored([item for item in visible if isinstance(item, FileItem)])
+    yield _largest_first([item for item in unproven if kind != "unsupported_file" or isinstance(item, FileItem)])
+    # A link expires, and another model takes other types.
+    yield _largest_first(_stored(run, [item for item in visible if isinstance(item, FileItem)]))
     if run.progress.refusals:
-        start = len(visible)
-        for _ in range(min(2 ** min(run.progress.refusals - 1, 30), len(visible))):
-            start = last_response(visible, start).start
-        # The message that the earliest of these responses answered belongs with it.
-        yield stored(visible[last_response(visible, start).stop :])
+        yield _stored(run, visible[_start_of_latest_turns(visible, run.progress.refusals) :])[::-1]
+
+
+def _start_of_latest_turns(visible: Sequence[Item], refused_runs: int) -> int:
+    """One turn after one refused run, and twice as many after each further one."""
+    turns, start = 2 ** min(refused_runs - 1, 20), len(visible)
+    while turns and start:
+        turns, start = turns - 1, last_response(visible, start).start
+    # The message that the earliest of these responses answered belongs with it.
+    return last_response(visible, start).stop
+
+
+def _size(item: Item) -> float:
+    """A file given by a link may be any size."""
+    return float("inf") if isinstance(item, FileItem) and not item.content.startswith("data:") else len(item.content)
+
+
+def _largest_first(items: Sequence[Item]) -> list[Item]:
+    return sorted(items, key=_size, reverse=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from spanwise.core import calls
-from spanwise.items import InputItem, Item, OutputItem, ResultItem, ToolResultText, ToolUse
+from spanwise.items import Item, OutputItem, ResultItem, ToolResultText, ToolUse
 
 _Identified = TypeVar("_Identified", ToolUse, ResultItem)
 
@@ -94,10 +94,3 @@ def repair_earlier_turns(items: Sequence[Item]) -> list[Item]:
     """Only the calls of the latest response can still be settled, so only they stay open."""
     latest = (items[position] for position in last_response(items))
     return repair(items, {call.item_id for call in latest if isinstance(call, ToolUse) and call.call_status != "done"})
-
-
-def trailing_inputs(items: Sequence[Item]) -> list[Item]:
-    position = len(items)
-    while position and isinstance(items[position - 1], InputItem):
-        position -= 1
-    return list(items[position:])

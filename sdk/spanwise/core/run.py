@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -66,11 +66,9 @@ class Run:
         self.toolbox = Toolbox(spec)
         self.instructions: str | None = None
         self.scope: Scope | None = enclosing_scope()
-        self.record: Record = self.scope.run.record if self.scope and key else Record()
+        self.record: Record = self.scope.run.record if self.scope and key else Record(options.run_id)
         if key:
             self.record.open(key)
-        else:
-            self.record.run_id = options.run_id
         self.history: History = self.record.histories[key]
         if not self.history:
             self.history.add(input, "caller")
@@ -105,14 +103,13 @@ class Run:
     def progress(self) -> Progress:
         return self.record.progress[self.key]
 
-    def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None) -> None:
+    def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None, used_ids: Iterable[str]) -> None:
         if self.record.active:
             raise RuntimeError("Only the outermost agent's before_agent hooks can restore a run.")
-        self.history.rewrite(rows, "caller")
-        self.record.stored = self.history.copy()
-        if progress:
-            self.record.progress, self.record.same_run = dict(progress), True
-            self.nest.meters[0].progress = self.progress
+        self.record.restore(rows, progress)
+        self.nest.meters[0].progress = self.progress
+        for call_id in used_ids:
+            self.nest.taken_ids.setdefault(call_id, 1)
 
     def subscribe(self) -> None:
         """From now on the stream, the message spans and on_item hooks hear of each change."""

@@ -34,6 +34,9 @@ class Progress:
     response_items: int = 0
     usage: Usage = field(default_factory=Usage)
     model_calls: int = 0
+    # Whether a response came with no token counts, or with no cost, so that a budget of that kind cannot be kept.
+    tokens_missing: bool = False
+    cost_missing: bool = False
     invalid_answers: int = 0
     # Once the model has answered a structured request in text, it is asked again without the tools.
     tools_withdrawn: bool = False
@@ -42,6 +45,8 @@ class Progress:
     # The item_id of the last item before the run's own first one, and of its latest.
     began_after: str | None = None
     last_item: str | None = None
+    # The item_ids of the calls that an earlier run left in progress. Not even this run's next attempt may run them.
+    inherited: tuple[str, ...] = ()
     # How many runs of this conversation in a row a model has refused.
     refusals: int = 0
     # The agent span of the latest attempt at this run.

@@ -11,7 +11,7 @@ from spanwise.core.invocation import CallFailure, Invocation, failure_result
 from spanwise.core.output import output_json
 from spanwise.core.run import Run
 from spanwise.core.toolbox import is_enabled
-from spanwise.errors import ApprovalError, ToolError
+from spanwise.errors import AgentError, ApprovalError, ToolError
 from spanwise.items import CallStatus, Item, ToolResultText, ToolUse, WaitsFor
 from spanwise.threads import uninterrupted
 from spanwise.tools import ToolResult
@@ -43,8 +43,8 @@ async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
     if errors:
         raise errors[0]
     run.history.repair_edits()
-    if run.record.refusal and run.key is None:
-        raise run.record.refusal
+    if run.record.setback and run.key is None:
+        raise run.record.setback
     return {call.id: result for call, task in zip(work, tasks, strict=True) if (result := task.result())}
 
 
@@ -73,6 +73,7 @@ class _Turn:
 
     def __init__(self, run: Run, same_run: bool) -> None:
         self.same_run = same_run
+        self.inherited = frozenset(run.record.progress[None].inherited)
         config = run.spec.config
         limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
         self.places = None if limit is None else asyncio.Semaphore(limit)
@@ -121,7 +122,7 @@ class _OpenCall:
         except _Refused as refused:
             refusal = ApprovalError(f"The decision on {self.id!r} was not carried out. {refused}")
             refusal.__cause__ = refused.__cause__
-            self._run.record.refusal = self._run.record.refusal or refusal
+            self._run.record.hold_back(refusal)
             return None
 
     async def _may_use(self, tool: Callee) -> bool:
@@ -131,12 +132,15 @@ class _OpenCall:
         return await is_enabled(tool, lambda: run.tool_context(self._call))
 
     def _situation(self) -> calls.Situation:
-        if self._call.call_status == "proposed" and self._turn.same_run:
+        same_run = self._turn.same_run and self._call.item_id not in self._turn.inherited
+        if self._call.call_status == "proposed" and same_run:
             return _JUST_PROPOSED
         below = [call.tool_use_id for call in self._run.record.waiting(self.id)]
         decided_below = any(call_id in self._run.options.approvals for call_id in below)
         repeatable = bool(self._tool and self._tool.idempotent)
-        return calls.Situation(self._decision, self._turn.same_run, repeatable, bool(below), decided_below)
+        return calls.Situation(
+            self._decision, same_run, repeatable, bool(below), decided_below, self._run.record.is_idle(self.id)
+        )
 
     async def _upgrade(self) -> CallStatus:
         """Give a status to a row that has none. Only the approval rule can tell a pause from a crash there."""
@@ -198,7 +202,7 @@ class _OpenCall:
                 # The caller will run it, so guards have their say before the caller sees it.
                 await self._ask_guards()
         except Exception as error:
-            return await self._finish("run", error)
+            return await self._finish("run", failed_with=error)
         if waits_for is None:
             return await self._finish("run")
         run.history.move(self.id, "wait", waits_for=waits_for, paused_trace_id=run.span.trace_id)
@@ -210,7 +214,7 @@ class _OpenCall:
         try:
             await self._run.hooks.call("before_tool", self._as_run())
         except ToolError as refusal:
-            if self._decision is not None or self._situation().decided_below:
+            if self._decision is not None or self._situation().waiting_below:
                 raise _Refused(f"A hook refused it: {refusal}") from refusal
             ran_before = self._call.call_status == "running"
             raise CallFailure("refused", calls.OUTCOME_UNKNOWN if ran_before else str(refusal)) from None
@@ -218,20 +222,27 @@ class _OpenCall:
     def _as_run(self) -> ToolUse:
         return self._call.replace(content=self._edited) if self._edited else self._call
 
-    async def _finish(self, step: calls.Step, problem: Exception | None = None) -> ToolResult | None:
-        """Get the call's result under its span, let hooks edit it, and record it."""
+    async def _finish(self, step: calls.Step, *, failed_with: Exception | None = None) -> ToolResult | None:
+        """Get the call's result under its span, unless it has failed already. Let hooks edit it, and record it."""
         run, call, tool = self._run, self._call, self._tool
         run.span.link_to(call.paused_trace_id, call.span_id)
         with ToolSpan(run.span, call, tool.definition if tool else None, tool.kind if tool else "function") as span:
             if self._decision is not None:
                 span.decided(type(self._decision).__name__.lower(), self._decided_by, self._edited)
             try:
-                value = await self._outcome(step, span) if problem is None else problem
+                value = await self._outcome(step, span) if failed_with is None else failed_with
             except _Refused as refused:
                 span.fail(refused, "refused")
                 raise
             except (Exception, SystemExit) as error:
                 value = error
+            if tool and isinstance(value, Exception) and not run.find_fatal(value) and any(run.record.waiting(self.id)):
+                # Closing this call would destroy the calls that wait in its sub-agent.
+                span.fail(value)
+                setback = AgentError(f"{call.name} failed with {type(value).__name__}. Its calls keep waiting.")
+                setback.__cause__ = value
+                run.record.hold_back(setback)
+                return None
             if isinstance(value, Paused):
                 span.paused()
                 run.history.move(self.id, "start", paused_trace_id=call.paused_trace_id or run.span.trace_id)

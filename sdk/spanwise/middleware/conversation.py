@@ -1,9 +1,7 @@
 """Keeps a history under its conversation_id, and with it all that a run needs to go on after a pause or a crash."""
 
-import hashlib
 import logging
 import re
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +10,11 @@ import msgspec
 
 from spanwise.agent import Commit, Context, Middleware, Progress, RunResult, pending_calls
 from spanwise.conversation_ids import digest
-from spanwise.errors import ConversationBusyError, RunIdError
-from spanwise.items import InputItem, Item, ToolUse
+from spanwise.errors import ConversationBusyError
+from spanwise.items import Item, ToolUse, encodable, trailing_inputs
 from spanwise.middleware.conversation_log import VERSION, Line, Log, to_splice
 from spanwise.middleware.log_writer import LogWriter
+from spanwise.middleware.resuming import current_run, earlier_attempt, input_digest, new_part
 from spanwise.stores import LockingStore, check_key
 
 logger = logging.getLogger("spanwise.middleware")
@@ -27,13 +26,13 @@ class _Open:
 
     id: str
     writer: LogWriter
-    # For the first line that this run writes.
+    # What the log does not say yet, for the next line that this run writes.
     unsaved_owner: str | None
     unsaved_input: str | None
     refusals: int
-    # Whether the index of waiting conversations may list it, and whether this run has put it there.
-    may_be_indexed: bool
-    indexed: bool = False
+    # Whether the index of waiting conversations may need mending when the run ends, and whether this run is in it.
+    had_open_calls: bool
+    is_indexed: bool = False
     has_written: bool = False
 
 
@@ -83,7 +82,7 @@ class Conversation(Middleware):
         """Record whose conversation this is, and create it if it is new. Its runs then have this `ctx.owner`."""
         async with self.store.lock(key := self.key(conversation_id), self.wait):
             _, writer = await self._open(key)
-            await writer.append(Line(VERSION, owner=owner))
+            await writer.append(Line(VERSION, owner=encodable(owner)))
 
     async def owner(self, conversation_id: str) -> str | None:
         """Who has claimed this conversation. None if nobody has, or if there is no such conversation."""
@@ -110,52 +109,48 @@ class Conversation(Middleware):
         stored, given = log.items(), list(ctx.history)
         if (owner := await self._owner_of(log)) is not None:
             ctx.owner = owner
-        ctx.run_id = ctx.run_id or (None if given else _paused_run(log))
-        progress = _earlier_attempt(log, ctx.run_id, stored, given)
-        ctx.restore(stored, progress)
-        ctx.progress.refusals = log.refusals
-        if ctx.progress.began_after is None:
-            ctx.history.extend(_beyond(stored, given))
-        ctx.state[self] = _Open(
-            ctx.conversation_id,
-            writer,
-            unsaved_owner=owner if log.owner is None else None,
-            unsaved_input=None if progress else _input_digest(given),
-            refusals=log.refusals,
-            may_be_indexed=any(isinstance(item, ToolUse) and item.call_status != "done" for item in stored),
-        )
+        has_open_calls = any(isinstance(item, ToolUse) and item.call_status != "done" for item in stored)
+        if ctx.run_id is None and not given and (ctx.approvals or not has_open_calls):
+            # Whoever decides a call, or asks to go on, need not know the id of the run that was waiting for that.
+            ctx.run_id = current_run(log)
+        new = new_part(stored, given)
+        progress = earlier_attempt(log, ctx.run_id, trailing_inputs(new)) if ctx.run_id else None
+        if progress is not None:
+            # It has all of its input already, unless it took its message back.
+            new = trailing_inputs(new) if progress[None].began_after is None else ()
+        counters = progress or {None: Progress()}
+        counters[None].refusals = log.refusals
+        ctx.restore(stored, counters, used_call_ids=log.waited)
+        ctx.history.extend(new)
+        unsaved_owner = owner if log.owner is None else None
+        unsaved_input = None if progress else input_digest(new)
+        ctx.state[self] = _Open(ctx.conversation_id, writer, unsaved_owner, unsaved_input, log.refusals, has_open_calls)
 
     async def on_commit(self, ctx: Context, commit: Commit) -> None:
         opened: _Open | None = ctx.state.get(self)
         if opened is None:
             return
         line = Line(VERSION, [to_splice(under, change) for under, change in commit.changes], opened.unsaved_owner)
-        if (refusals := commit.progress[None].refusals) != opened.refusals:
-            line.refusals = opened.refusals = refusals
+        refusals = commit.progress[None].refusals
+        line.refusals = None if refusals == opened.refusals else refusals
         if ctx.run_id is not None:
             line.run, line.input = ctx.run_id, opened.unsaved_input
-            line.progress = {
-                under or "": msgspec.Raw(msgspec.json.encode(one)) for under, one in commit.progress.items()
-            }
-        if line == Line(VERSION) and opened.writer.is_stored:
+            line.progress = {key or "": msgspec.Raw(msgspec.json.encode(one)) for key, one in commit.progress.items()}
+        if line == Line(VERSION):
             return
-        try:
-            if not opened.indexed and any(_waits(item) for _, change in commit.changes for item in change.added):
-                # Before the log says so: a stale entry costs `pending` one read, but a missing one hides a call.
-                await self.store.write(self._index_key(_name(opened.id)), opened.id)
-                opened.indexed = opened.may_be_indexed = True
-        except Exception:
-            opened.writer.keep(line)
-            raise
+        if not opened.is_indexed and any(_waits(item) for _, change in commit.changes for item in change.added):
+            # Before the log says so: a stale entry costs `pending` one read, but a missing one hides a call.
+            await self.store.write(self._index_key(_name(opened.id)), opened.id)
+            opened.is_indexed = True
         await opened.writer.append(line)
-        if opened.unsaved_owner is not None:
-            await self.store.delete(f"{self.key(opened.id)}.owner")
-        opened.unsaved_owner, opened.unsaved_input, opened.has_written = None, None, True
+        opened.unsaved_owner, opened.unsaved_input, opened.refusals, opened.has_written = None, None, refusals, True
 
     async def after_agent(self, ctx: Context, result: RunResult[Any]) -> None:
         opened: _Open | None = ctx.state.get(self)
         async with ctx.state.get((self, "lease")) or AsyncExitStack():
-            if opened and opened.may_be_indexed and opened.has_written and opened.writer.is_stored:
+            if opened is None or not (opened.has_written and opened.writer.is_sound):
+                return
+            if opened.had_open_calls or opened.is_indexed:
                 # Written even if it should be there, in case the store has rolled back.
                 key = self._index_key(_name(opened.id))
                 await (self.store.write(key, opened.id) if ctx.pending else self.store.delete(key))
@@ -174,7 +169,7 @@ class Conversation(Middleware):
 
     async def _owner_of(self, log: Log) -> str | None:
         if log.owner is None and log.began_as_version_1:
-            # Version 1 kept the owner beside the log. The next run moves it in.
+            # Version 1 kept the owner beside the log. The next run copies it in.
             return await self.store.read(f"{log.key}.owner")
         return log.owner
 
@@ -206,42 +201,3 @@ def _name(conversation_id: str) -> str:
 
 def _waits(item: Item) -> bool:
     return isinstance(item, ToolUse) and item.call_status == "waiting"
-
-
-def _beyond(stored: Sequence[Item], given: Sequence[Item]) -> Sequence[Item]:
-    """An input that starts with all that is stored, such as an error's history, is the whole conversation."""
-    stored_own, given_own = ([item for item in items if not item.parent_call_id] for items in (stored, given))
-    if not stored_own or given_own[: len(stored_own)] != stored_own:
-        return given
-    stored_agents = {item.parent_call_id for item in stored}
-    return given_own[len(stored_own) :] + [row for row in given if row.parent_call_id not in stored_agents]
-
-
-def _input_digest(given: Sequence[Item]) -> str:
-    return hashlib.sha256(msgspec.json.encode([(item.type, item.content) for item in given])).hexdigest()
-
-
-def _paused_run(log: Log) -> str | None:
-    """A decision goes to the durable run that asked for it, even from someone who does not know that run's id."""
-    for run_id in list(log.runs)[-1:]:
-        progress = log.runs[run_id].progress()[None]
-        if progress.ending and progress.ending.reason == "approval" and progress.last_item == log.last_item():
-            return run_id
-    return None
-
-
-def _earlier_attempt(
-    log: Log, run_id: str | None, stored: Sequence[Item], given: Sequence[Item]
-) -> dict[str | None, Progress] | None:
-    run = log.runs.get(run_id) if run_id else None
-    if run is None:
-        return None
-    progress = run.progress()
-    own = progress[None]
-    # Only a new message is another input. The run's own history may be passed back, as with any run.
-    has_message = any(isinstance(item, InputItem) for item in _beyond(stored, given))
-    if has_message and _input_digest(given) != run.input:
-        raise RunIdError(f"The run {run_id!r} was started with another input. Use a new run_id.")
-    if own.began_after is not None and own.ending is None and own.last_item != log.last_item():
-        raise RunIdError(f"The run {run_id!r} did not finish, and the conversation has gone on without it.")
-    return progress

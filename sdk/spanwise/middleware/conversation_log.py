@@ -59,6 +59,8 @@ class Log:
     # In the order in which they last wrote.
     runs: dict[str, StoredRun] = field(default_factory=dict)
     began_as_version_1: bool = False
+    # The ids of all the calls that have ever waited, even those that have since left the history.
+    waited: set[str] = field(default_factory=set)
     _rows: dict[str | None, list[Row]] = field(default_factory=lambda: {None: []})
 
     @classmethod
@@ -98,6 +100,8 @@ class Log:
                 raise ValueError("It changes items that are not there, so an earlier line is missing.")
             if splice.set:
                 rows[splice.at].update(splice.set)
+                if splice.set.get("call_status") == "waiting":
+                    self.waited.add(rows[splice.at]["tool_use_id"])
             else:
                 rows[splice.at : splice.at + splice.drop] = splice.items
         self.owner = self.owner if line.owner is None else line.owner

@@ -10,36 +10,38 @@ _OVERTAKEN = "Another run has written to this conversation, so this one was stop
 
 
 class LogWriter:
-    """`text` is what the log should hold now."""
+    """`text` is what the log holds now."""
 
     def __init__(self, store: LockingStore, key: str, text: str) -> None:
         self._store, self._key = store, key
         self._parts = [text]
         self._size = len(text.encode())
-        # False while a line may be missing from the store, or be torn there.
-        self.is_stored = True
+        # Lines whose write failed. The store may have one of them, or part of one.
+        self._in_doubt: list[str] = []
 
-    def keep(self, line: Line) -> None:
-        """Add a line without storing it. The next `append` stores it too."""
-        encoded = msgspec.json.encode(line) + b"\n"
-        self._parts.append(encoded.decode())
-        self._size += len(encoded)
-        self.is_stored = False
+    @property
+    def is_sound(self) -> bool:
+        """Whether the last write succeeded."""
+        return not self._in_doubt
 
     async def append(self, line: Line) -> None:
-        size_before, was_stored = self._size, self.is_stored
-        self.keep(line)
+        encoded = msgspec.json.encode(line) + b"\n"
+        text, was_sound = encoded.decode(), self.is_sound
+        self._in_doubt.append(text)
         try:
-            if not (was_stored and await extend(self._store, self._key, self._parts[-1], size_before)):
-                await self._put_back()
+            if not (was_sound and await extend(self._store, self._key, text, self._size)):
+                await self._write_whole(text)
         except LockLostError as error:
             raise ConversationBusyError(_OVERTAKEN) from error
-        self.is_stored = True
+        self._parts.append(text)
+        self._size += len(encoded)
+        self._in_doubt.clear()
 
-    async def _put_back(self) -> None:
-        """After a rollback, an eviction or a failed write, the store has only a beginning of the log."""
-        whole, stored = "".join(self._parts), await self._store.read(self._key) or ""
+    async def _write_whole(self, text: str) -> None:
+        """After a rollback, an eviction or a failed write, the store has only a beginning of what we sent it."""
+        known = "".join(self._parts)
         # A write that broke off may have cut a character in two.
-        if not whole.startswith(stored.removesuffix("\ufffd")):
+        stored = (await self._store.read(self._key) or "").removesuffix("\ufffd")
+        if not any((known + sent).startswith(stored) for sent in self._in_doubt):
             raise ConversationBusyError(_OVERTAKEN)
-        await self._store.write(self._key, whole)
+        await self._store.write(self._key, known + text)

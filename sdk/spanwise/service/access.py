@@ -63,7 +63,7 @@ class Access:
                 f"{agent.name} can ask for approval, so say who decides. Give approver= a dependency that names an "
                 'approver, or approver="caller" (--approver caller) to let the client that chats decide.'
             )
-        if callable(approver) and owner and deps not in (None, owner) and owner_deps is None:
+        if callable(approver) and deps not in (None, owner) and owner_deps is None:
             raise ValueError(
                 "An approver's request continues another user's run, which must not get the approver's deps. "
                 "Give owner_deps= a function that makes the deps from the owner's id."
@@ -94,7 +94,8 @@ class Access:
 
     async def deps_in(self, owner: str, who: Caller) -> Any:
         """The deps of a run that `who` starts in this owner's conversation."""
-        if owner == who.id:
+        # Anonymous callers all have one id, so an approver among them is never taken for the owner.
+        if owner == who.id and (owner or who.approver_id is None):
             return who.deps
         if self._owner_deps is not None:
             return await resolved(self._owner_deps(owner))

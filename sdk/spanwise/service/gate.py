@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from spanwise.agent import Context, RunResult
-from spanwise.items import Item, OutputItem, ResultItem, ToolUse
+from spanwise.errors import ApprovalError
+from spanwise.items import Item, OutputReasoning, OutputText, ResultItem, ToolUse
 from spanwise.service.access import not_found
 from spanwise.service.problems import Refusal
 
@@ -33,6 +35,8 @@ class Gate:
             raise not_found()
         pending = ctx.pending
         need_approval = {call.tool_use_id for call in pending if call.waits_for == "approval"}
+        if ctx.approvals.keys() - {call.tool_use_id for call in pending}:
+            raise ApprovalError("No such call waits for a decision.")
         if need_approval.intersection(self.supplied):
             raise Refusal(409, "not_pending", "That call waits for a decision, and not for a result.")
         if self.has_message and not self.message_overrules and need_approval - ctx.approvals.keys():
@@ -49,12 +53,7 @@ class Gate:
 
 def _is_answered(history: Sequence[Item]) -> bool:
     """Whether the history is empty, or ends with a run's output."""
-    ends_with_results = False
-    for item in reversed(history):
-        if isinstance(item, ToolUse) and item.run_output is not None:
-            return True
-        if isinstance(item, ResultItem | ToolUse):
-            ends_with_results = True
-        elif not (ends_with_results and isinstance(item, OutputItem)):
-            return not ends_with_results and isinstance(item, OutputItem)
-    return not history
+    if not history or isinstance(history[-1], OutputText | OutputReasoning):
+        return True
+    last_turn = takewhile(lambda item: isinstance(item, ResultItem | ToolUse), reversed(history))
+    return any(isinstance(call, ToolUse) and call.run_output is not None for call in last_turn)

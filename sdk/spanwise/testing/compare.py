@@ -55,7 +55,7 @@ class Comparer:
     redact: Redact | None
     # Another SDK words its schemas and errors in its own way, and may not record reasoning.
     foreign: bool
-    # A fixture of version 1 was recorded when parts of a docstring did not reach the model.
+    # A fixture of version 1 was recorded when a model got less of a docstring, and of a sub-agent's failure.
     shorter_descriptions: bool
 
     def _describe(self, row: Row) -> str:
@@ -88,6 +88,8 @@ class Comparer:
                 continue
             expected = self._describe(row) if row else "(no message)"
             actual = self._as_recorded(item, self.redact) if item else "(no message)"
+            if self.shorter_descriptions and getattr(item, "crashed", None) and actual.startswith(expected):
+                continue
             # What came from the recording is redacted already.
             if actual != expected and not (item and self._as_recorded(item, None) == expected):
                 return _diff(f"message {number} differs", expected, actual)

@@ -71,7 +71,7 @@ class AgentSpan(_MeasuredSpan):
         capture = content.capturing()
         given = user_attributes(attributes)
         self.shared = {"gen_ai.conversation.id": shown_id(conversation_id), **given, "gen_ai.agent.name": name}
-        self._set_aside = 0
+        self._left_out: dict[str, int] = {}
         own = {
             "spanwise.type": "agent",
             "gen_ai.operation.name": "invoke_agent",
@@ -117,9 +117,10 @@ class AgentSpan(_MeasuredSpan):
         self.otel.set_attribute("spanwise.stored_result", True)
         self.link_to(trace_id, span_id)
 
-    def set_aside(self, count: int) -> None:
-        self._set_aside += count
-        self.set_known({"spanwise.set_aside": self._set_aside or None})
+    def left_out(self, count: int, *, for_good: bool) -> None:
+        key = "spanwise.set_aside" if for_good else "spanwise.left_out"
+        self._left_out[key] = self._left_out.get(key, 0) + count
+        self.otel.set_attribute(key, self._left_out[key])
 
     def set_turns(self, turns: int) -> None:
         self.otel.set_attribute("spanwise.turns", turns)
