@@ -142,3 +142,23 @@ agent = Agent(ScriptedModel(lambda request: call("work") if len(request.messages
         ids = await asyncio.gather(*(chat() for _ in range(1000)))
     conversations = Conversation(RedisStore(redis_url))
     assert [results(await conversations.load(one)) for one in ids] == [["worked"]] * 1000
+
+
+async def test_a_follower_gets_each_item_once_even_across_a_rollback(store):
+    async def roll_back():
+        await catch_up()
+        await store.write(KEY, (await store.read(KEY))[:50])
+        await catch_up()
+
+    async def catch_up():
+        update = await anext(updates)
+        seen.extend(update.items), runs.update(update.runs)
+
+    agent, conversations = worker(store, roll_back)
+    updates, seen, runs = conversations.follow("c", interval=0), [], {}
+    await catch_up()
+    await agent.run("Hi", conversation_id="c")
+    result = await agent.run("Work.", conversation_id="c", run_id="r")
+    await catch_up()
+    assert seen == result.history and runs == {"r": await conversations.progress("c", "r")}
+    assert runs["r"].ending.text == "Fine." and (await anext(updates)).items == []

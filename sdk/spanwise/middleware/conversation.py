@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from spanwise.conversation_ids import digest
 from spanwise.errors import ConversationBusyError
 from spanwise.items import Item, ToolUse, encodable, trailing_inputs
 from spanwise.middleware.conversation_log import VERSION, Line, Log, to_splice
+from spanwise.middleware.following import Update, follow
 from spanwise.middleware.log_writer import LogWriter
 from spanwise.middleware.resuming import current_run, earlier_attempt, input_digest, new_part
 from spanwise.stores import LockingStore, check_key
@@ -77,6 +79,18 @@ class Conversation(Middleware):
             if listed_id := await self.store.read(key):
                 found |= await self._pending_if_readable(listed_id)
         return found
+
+    async def progress(self, conversation_id: str, run_id: str) -> Progress | None:
+        """How far this durable run has come, with its `ending` if it has one. None if it has stored nothing."""
+        log = await self._read(self.key(conversation_id))
+        return log.runs[run_id].progress()[None] if log and run_id in log.runs else None
+
+    def follow(self, conversation_id: str, interval: float = 0.2) -> AsyncIterator[Update]:
+        """Watch a conversation from any process: `async for update in conversation.follow(id)`.
+
+        The first update has all that is stored. Another comes every `interval` seconds, empty or not, until you stop.
+        """
+        return follow(self.store, self.key(conversation_id), interval)
 
     async def claim(self, conversation_id: str, owner: str) -> None:
         """Record whose conversation this is, and create it if it is new. Its runs then have this `ctx.owner`."""

@@ -112,6 +112,11 @@ class Log:
             run.input = line.input or run.input
             run.encoded_progress |= line.progress
 
+    def read_on(self, source: bytes) -> Line:
+        """Apply one more whole line, of version 2."""
+        self._apply(line := _decode_line(source))
+        return line
+
     def last_item(self) -> str | None:
         """The item_id of the outermost agent's latest item."""
         return self._rows[None][-1].get("item_id") if self._rows[None] else None

@@ -2,7 +2,7 @@
 
 from spanwise.stores.disk import DiskStore
 from spanwise.stores.memory import MemoryStore
-from spanwise.stores.protocol import LockingStore, LockLostError, Store, check_key, check_usable, extend
+from spanwise.stores.protocol import LockingStore, LockLostError, Store, check_key, check_usable, extend, read_from
 from spanwise.stores.redis import RedisStore
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "check_key",
     "check_usable",
     "extend",
+    "read_from",
 ]

@@ -24,9 +24,13 @@ class BlockingStore(ABC):
 
     async def read(self, key: str) -> str | None:
         """The key's text, or None if there is no such key."""
-        data = await self._run(self._read, check_key(key))
+        data = await self._run(self._read, check_key(key), 0)
         # A crash can cut an append in the middle of a character.
         return None if data is None else data.decode(errors="replace")
+
+    async def read_from(self, key: str, offset: int) -> bytes:
+        """The key's UTF-8 from this byte on, which is empty if there is no more."""
+        return await self._run(self._read, check_key(key), offset) or b""
 
     async def write(self, key: str, content: str) -> None:
         """Create or replace the key. A reader never sees half of the change."""
@@ -81,7 +85,7 @@ class BlockingStore(ABC):
                     del self._held[key]
 
     @abstractmethod
-    def _read(self, key: str) -> bytes | None: ...
+    def _read(self, key: str, offset: int) -> bytes | None: ...
 
     @abstractmethod
     def _write(self, key: str, data: bytes) -> None: ...

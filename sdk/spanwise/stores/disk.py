@@ -42,9 +42,11 @@ class DiskStore(BlockingStore):
                 with suppress(OSError):
                     path.unlink()
 
-    def _read(self, key: str) -> bytes | None:
+    def _read(self, key: str, offset: int) -> bytes | None:
         try:
-            return self._path(key).read_bytes()
+            with open(self._path(key), "rb") as file:
+                file.seek(offset)
+                return file.read()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
 

@@ -28,8 +28,8 @@ class MemoryStore(BlockingStore):
         with self._mutex:
             return operation(*arguments)
 
-    def _read(self, key: str) -> bytes | None:
-        return bytes(self._values[key]) if key in self._values else None
+    def _read(self, key: str, offset: int) -> bytes | None:
+        return bytes(self._values[key][offset:]) if key in self._values else None
 
     def _write(self, key: str, data: bytes) -> None:
         self._delete(key)

@@ -28,7 +28,7 @@ class Store(Protocol):
 
 @runtime_checkable
 class LockingStore(Store, Protocol):
-    """A store that can hold conversations and tasks. It may also have `extend`, which saves a read for each write."""
+    """A store that can hold conversations and tasks. It may also have `extend` and `read_from`, which save reads."""
 
     async def delete(self, key: str) -> None:
         """Remove the key, if it exists."""
@@ -46,7 +46,7 @@ class LockLostError(Exception):
 
 async def extend(store: LockingStore, key: str, content: str, size: int) -> bool:
     """Append only if the key holds exactly `size` bytes of UTF-8, and say whether it did. Hold the key's lock."""
-    if _has_own_extend(store):
+    if _has_own(store, "extend", "append"):
         return bool(await store.extend(key, content, size))  # type: ignore[attr-defined]
     if len((await store.read(key) or "").encode()) != size:
         return False
@@ -54,11 +54,18 @@ async def extend(store: LockingStore, key: str, content: str, size: int) -> bool
     return True
 
 
-def _has_own_extend(store: LockingStore) -> bool:
-    """A subclass that overrides `append`, to encrypt for example, must not be bypassed by an inherited `extend`."""
+async def read_from(store: Store, key: str, offset: int) -> bytes:
+    """The key's UTF-8 from this byte on, which is empty if there is no more."""
+    if _has_own(store, "read_from", "read"):
+        return bytes(await store.read_from(key, offset))  # type: ignore[attr-defined]
+    return (await store.read(key) or "").encode()[offset:]
+
+
+def _has_own(store: Store, quick: str, plain: str) -> bool:
+    """A subclass that overrides the plain method, to encrypt for example, must not be bypassed by the quick one."""
     for layer in (store, *type(store).__mro__):
-        if defined := {"append", "extend"} & getattr(layer, "__dict__", {}).keys():
-            return "extend" in defined
+        if defined := {plain, quick} & getattr(layer, "__dict__", {}).keys():
+            return quick in defined
     return False
 
 

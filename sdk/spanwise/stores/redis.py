@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from spanwise.errors import import_extra
@@ -133,9 +134,11 @@ class RedisStore(BlockingStore):
             raise LockLostError
         return bool(outcome)
 
-    def _read(self, key: str) -> bytes | None:
+    def _read(self, key: str, offset: int) -> bytes | None:
         patience = _WRITE_PATIENCE if self._leases.get(key) else _READ_PATIENCE
-        data: bytes | None = self._patiently(patience, lambda: self._client.get(self._name(key)))
+        name = self._name(key)
+        request = partial(self._client.getrange, name, offset, -1) if offset else partial(self._client.get, name)
+        data: bytes | None = self._patiently(patience, request)
         return data
 
     def _write(self, key: str, data: bytes) -> None:
