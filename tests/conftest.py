@@ -14,9 +14,16 @@ from tests.support.checks import program
 from tests.support.server import free_port, provider_server
 
 # No test may reach a real provider or collector through the developer's own settings.
+SETTINGS = r"(OTEL|OPENAI|ANTHROPIC|GEMINI|GOOGLE|VERTEXAI|OPENROUTER|TRIBUTARY|GROQ|AZURE|LITELLM|AGENT)_|ENV_FILE"
 for name in list(os.environ):
-    if re.match(r"(OTEL|OPENAI|ANTHROPIC|GEMINI|GOOGLE|VERTEXAI|OPENROUTER|TRIBUTARY|GROQ|AGENT)_|ENV_FILE", name):
+    if re.match(SETTINGS, name):
         del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """litellm's remembered answers, apart from the developer's own. Child processes inherit it."""
+    os.environ["SPANWISE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

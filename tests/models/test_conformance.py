@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import itertools
 import json
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from pydantic import BaseModel
@@ -16,6 +18,7 @@ from spanwise import (
     ModelError,
     OutputText,
     RetryStrategy,
+    ToolDef,
     ToolResultText,
     ToolUse,
     add_stream_item,
@@ -23,10 +26,12 @@ from spanwise import (
     load_history,
     tool,
 )
-from spanwise.models import Prices
-from tests.models.routes import KEY, ROUTES, make_model
+from spanwise.events import DeltaToolArguments, ToolUseStart
+from spanwise.models import ModelRequest, Prices, sse
+from tests.models.routes import FORMAT_ROUTES, KEY, ROUTES, make_model, wire_format
+from tests.support import wire
 from tests.support.checks import assert_sendable, collect, results
-from tests.support.server import Status, eventually, free_port
+from tests.support.server import Raw, Status, eventually, free_port
 from tests.support.wire import Answer
 
 pytestmark = pytest.mark.parametrize("route", ROUTES)
@@ -60,26 +65,25 @@ async def test_text_streams_with_usage(route, server):
     assert [event.delta for event in events if event.type == "delta_output_text"] == ["Hello ", "there, ", "world."]
     usage = stream.result.usage
     assert (usage.input_tokens, usage.cache_read_tokens, usage.output_tokens, usage.complete) == (100, 80, 50, True)
-    assert usage.reasoning_tokens == (None if route == "anthropic" else 30)
+    assert usage.reasoning_tokens == (None if wire_format(route) == "anthropic" else 30)
     assert usage.cost == pytest.approx((20 * 1 + 80 * 0.5 + 50 * 2) / 1e6)
     (request,) = server.requests
     assert all(text in request.text for text in ("Be brief.", "Hi!", "77"))
     assert KEY in str(request.headers) and request.headers["x-tenant"] == "acme"
-    assert ("cache_control" in request.text) == (route in ("anthropic", "openrouter"))
+    assert ("cache_control" in request.text) == ("claude" in model.name)
 
 
 async def test_cost_comes_from_the_table_or_is_unknown(route, server):
     server.script("Hi.")
     per_million = {
-        "openai": 20 * 0.4 + 80 * 0.1 + 50 * 1.6,
-        "litellm": 20 * 0.4 + 80 * 0.1 + 50 * 1.6,
-        "openai_responses": 20 * 1.25 + 80 * 0.125 + 50 * 10,
-        "anthropic": 20 * 1 + 80 * 0.1 + 50 * 5,
-        "gemini": 20 * 0.3 + 80 * 0.03 + 50 * 2.5,
-        "vertex": 20 * 0.3 + 80 * 0.03 + 50 * 2.5,
+        "gpt-4.1-mini": 20 * 0.4 + 80 * 0.1 + 50 * 1.6,
+        "gpt-5-codex": 20 * 1.25 + 80 * 0.125 + 50 * 10,
+        "claude-haiku-4-5": 20 * 1 + 80 * 0.1 + 50 * 5,
+        "gemini-2.5-flash": 20 * 0.3 + 80 * 0.03 + 50 * 2.5,
     }
-    cost = (await Agent(make_model(route, server)).run("Hi")).usage.cost
-    assert cost == (pytest.approx(per_million[route] / 1e6) if route in per_million else None)
+    model = make_model(route, server)
+    cost = (await Agent(model).run("Hi")).usage.cost
+    assert cost == (pytest.approx(per_million[model.name] / 1e6) if model.name in per_million else None)
 
 
 async def test_missing_usage_is_unknown_not_invented(route, server):
@@ -115,7 +119,7 @@ async def test_signatures_return_only_to_their_issuer(route, server, backup, wit
     history = [*load_history(dump_history(stream.result.history)), InputText("Sure?")]
     await agent.run(history)
     assert server.requests[-1].text.replace("\\/", "/").count(SIGNATURE) == 1
-    for other in ROUTES:
+    for other in {*FORMAT_ROUTES.values(), route}:
         backup.script("Yes.")
         await Agent(make_model(other, backup), tools=[add]).run(history)
         sent = backup.requests[-1].text
@@ -163,27 +167,32 @@ async def test_a_file_that_the_route_cannot_take_fails_before_any_request(route,
     assert raised.value.kind == "unsupported_file" and not server.requests
 
 
+def is_held_to_a_schema(request):
+    return "json_schema" in request.text or "responseJsonSchema" in request.text
+
+
+def structured(text):
+    return lambda request: text if is_held_to_a_schema(request) else Answer(calls=[("call_b2", "final_output", text)])
+
+
 async def test_structured_output_with_tools_and_a_repair(route, server):
     server.script(
         Answer(calls=[("call_a1", "math_add", '{"left": 1, "right": 2}')]),
-        Answer(calls=[("call_a2", "final_output", '{"name": "Faro", "people": "many"}')]),
-        Answer(calls=[("call_a3", "final_output", '{"name": "Faro", "people": 3}')]),
+        structured('{"name": "Faro", "people": "many"}'),
+        structured('{"name": "Faro", "people": 3}'),
     )
     result = await Agent(make_model(route, server), tools=[add], output=City).run("Count.")
     assert result.output == City(name="Faro", people=3)
-    assert len(server.requests) == 3
-    assert "math_add" in server.requests[0].text and "final_output" in server.requests[0].text
-    assert "valid integer" in server.requests[2].text
+    first, _, last = server.requests
+    assert is_held_to_a_schema(first) == (route in ("openai", "openai_responses", "azure", "anthropic"))
+    assert "math_add" in first.text and "people" in first.text and "valid integer" in last.text
 
 
 async def test_structured_output_without_tools(route, server):
-    def answer(request):
-        native = "json_schema" in request.text
-        assert native == (route not in ("anthropic", "gemini", "vertex", "openrouter"))
-        return '{"value": [1, 2]}' if native else Answer(calls=[("call_a1", "final_output", '{"value": [1, 2]}')])
-
-    server.script(answer)
+    server.script(structured('{"value": [1, 2]}'))
     assert (await Agent(make_model(route, server), output=list[int]).run("List.")).output == [1, 2]
+    by_tool = ("openrouter", "vertex_claude", "litellm_anthropic", "litellm_gemini")
+    assert is_held_to_a_schema(server.requests[0]) == (route not in by_tool)
 
 
 async def test_the_token_limit_shows(route, server):
@@ -216,6 +225,8 @@ REFUSALS = [
     (Status(400, "overflow"), "context_overflow"),
     (Status(400, "Your credit balance is too low."), "quota_exceeded"),
     (Status(400, "image_url is only supported by certain models."), "unsupported_file"),
+    (Status(400, "Input length 2100 exceeds the maximum allowed input length of 2048"), "context_overflow"),
+    (Status(400, "The file type you uploaded is not supported."), "unsupported_file"),
     (Status(401, f"Incorrect API key provided: {KEY}"), "auth"),
     (Status(402), "quota_exceeded"),
     (Status(403), "auth"),
@@ -244,7 +255,7 @@ async def test_each_refusal_is_one_request_with_its_real_cause(route, server):
             await agent.run("Hi")
         (attempt,) = raised.value.attempts
         found.append((attempt.status, attempt.kind, attempt.retry_after, len(server.requests) - number))
-        assert route == "vertex" or KEY not in str(raised.value)
+        assert KEY not in str(raised.value)
     assert found == [(status.code, kind, 7 if status.headers else None, 0) for status, kind in REFUSALS]
 
 
@@ -303,3 +314,82 @@ async def test_very_deep_arguments_do_not_end_the_run(route, server):
     server.script(Answer(calls=[("call_a1", "unknown", '{"a":' * 300 + "1" + "}" * 300)]), "Sorry.")
     assert (await Agent(make_model(route, server), tools=[add], retry_strategy=ONCE).run("Hi")).output == "Sorry."
     assert server.requests[1].text.count("{") < 100
+
+
+async def test_arguments_stream_after_their_call_begins(route, server):
+    calls = [("call_a1", "math_add", '{"left": 1, "right": 2}'), ("call_b2", "math_add", '{"left": 30, "right": 4}')]
+    server.script(Answer("So.", "Hm.", calls=calls))
+    request = ModelRequest(None, [InputText("Add.")], [ToolDef("math_add", "Add.", {"type": "object"})])
+    *events, response = await collect(make_model(route, server).stream(request))
+    streamed = {}
+    for event in events:
+        if isinstance(event, ToolUseStart):
+            streamed[event.tool_use_id] = ""
+        elif isinstance(event, DeltaToolArguments):
+            streamed[event.tool_use_id] += event.delta
+    assert streamed == {item.tool_use_id: item.content for item in response.items if item.type == "tool_use"}
+    assert [json.loads(text)["left"] for text in streamed.values()] == [1, 30]
+    assert [event.delta for event in events if getattr(event, "starts_item", False)] == ["Hm.", "So."]
+
+
+async def test_a_whole_answer_where_a_stream_was_asked_for(route, server):
+    answers = [Answer("Adding.", calls=[("call_a1", "math_add", '{"left": 1, "right": 2}')]), Answer("Three.")]
+    for answer, content_type in zip(answers, ("application/json", "text/plain"), strict=True):
+        body = json.dumps(wire.whole(wire_format(route), answer, {"model": "m"}), indent=2).encode()
+        server.script(Raw([body[:40], body[40:]], content_type=content_type))
+    result = await Agent(make_model(route, server), tools=[add], retry_strategy=ONCE).run("Add.")
+    assert (result.output, results(result.history), result.usage.input_tokens) == ("Three.", ["3"], 200)
+
+
+@pytest.mark.parametrize(
+    ("reason", "kind"), [("sensitive", "content_filter"), ("MODEL_ARMOR", "content_filter"), ("brand_new", "unknown")]
+)
+async def test_an_unusual_ending_is_never_a_success(route, server, reason, kind):
+    server.script(Answer("Half an", finish=reason))
+    if wire_format(route) == "responses" and kind == "unknown":
+        # This format has already said that the answer is incomplete.
+        assert (await Agent(make_model(route, server)).run("Hi")).finish_reason == "length"
+        return
+    with pytest.raises(ModelError) as raised:
+        await Agent(make_model(route, server)).run("Hi")
+    assert (raised.value.kind, raised.value.usage.output_tokens, len(server.requests)) == (kind, 50, 1)
+
+
+async def test_usage_before_a_break_is_counted(route, server):
+    name = wire_format(route)
+    events = list(wire.FORMATS[name](Answer(LONG), {"model": "m"}))
+    if name == "responses":
+        failed = events[-1]["response"] | {"status": "failed", "error": {"code": "server_error", "message": "Broke."}}
+        events[3:] = [{"type": "response.failed", "response": failed}]
+    else:
+        counts = {"chat": "usage", "gemini": "usageMetadata"}.get(name)
+        reported = next((event[counts] for event in events if counts and counts in event), None)
+        events = [event | ({counts: reported} if counts else {}) for event in events[:3]]
+    server.script(Raw(list(map(wire.encode, events))))
+    with pytest.raises(ModelError) as raised:
+        await Agent(make_model(route, server, prices=Prices(1, 0)), retry_strategy=ONCE).run("Hi")
+    usage = raised.value.usage
+    assert (usage.input_tokens, usage.cost, usage.complete) == (100, pytest.approx(100 / 1e6), False)
+
+
+async def test_an_endless_line_is_cut_off(route, server, monkeypatch):
+    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 1_000_000)
+    server.script(Raw(itertools.chain([b"data: "], itertools.repeat(b"x" * 100_000, 1000))))
+    with pytest.raises(ModelError, match="larger than 1 MB"):
+        await Agent(make_model(route, server), retry_strategy=ONCE).run("Hi")
+    await eventually(lambda: server.requests[0].closed_early)
+
+
+async def test_a_repetitive_answer_is_not_a_broken_one(route, server):
+    server.script("zero " * 150)
+    assert (await Agent(make_model(route, server), retry_strategy=ONCE).run("Hi")).output == "zero " * 150
+
+
+async def test_a_base_url_may_have_a_query_and_stray_whitespace(route, server):
+    server.script("Hi.", "Hi.")
+    await Agent(make_model(route, server)).run("Hi")
+    base_url = f" {server.url}{ROUTES[route][2]}/?tenant=acme\n"
+    await Agent(make_model(route, server, base_url=base_url, headers={"X-Team": "ops\n"})).run("Hi")
+    plain, with_query = (urlsplit(request.path) for request in server.requests)
+    assert with_query.path == plain.path and server.requests[1].headers["x-team"] == "ops"
+    assert parse_qs(with_query.query) == parse_qs(plain.query) | {"tenant": ["acme"]}

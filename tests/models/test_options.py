@@ -53,7 +53,7 @@ def test_a_factorys_own_options_are_checked_too():
 
 
 @every_factory
-@pytest.mark.parametrize("name", ["token", "openai_api_key", "auth_token", "client_secret", "Authorization"])
+@pytest.mark.parametrize("name", ["token", "openai_api_key", "auth_token", "app_secret", "Authorization"])
 def test_no_option_puts_a_credential_in_a_body(factory, name):
     for options in ({name: KEY}, {"extra_body": {name: KEY}}):
         with pytest.raises(TypeError, match="Use api_key or headers"):

@@ -8,7 +8,6 @@ from aiohttp import web
 from spanwise import (
     Agent,
     AgentConfig,
-    File,
     InputFile,
     InputText,
     ModelError,
@@ -93,49 +92,6 @@ async def test_a_key_that_is_quoted_back_appears_nowhere(route, server, spans, c
     assert KEY not in repr(model) + "".join(traceback.format_exception(raised.value)) + spans.text() + caplog.text
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "openai:gpt-4.1-mini",
-        "openai:gpt-5.4-mini",
-        "openai:o3-mini",
-        "openai:unlisted",
-        "openrouter:openai/gpt-4.1-mini",
-        "openrouter:anthropic/claude-sonnet-4.5",
-        "tributary:some-model",
-    ],
-)
-@pytest.mark.parametrize("case", ["text", "tools", "reasoning", "files", "output", "output and tools", "options"])
-async def test_the_direct_request_equals_acompletions(name, case, server):
-    picture, document = File.from_bytes(b"png", "image/png"), File.from_bytes(b"pdf", "application/pdf")
-
-    async def scan():
-        return ["Scanned.", picture]
-
-    history = [InputText("Add."), ToolUse("call_a1", "add", "{}"), ToolResultText("call_a1", "0")]
-    files = [InputFile(file.kind, file.content) for file in (picture, document)]
-    given, settings, steps = {
-        "text": ("Hi", {"config": AgentConfig(max_tokens=50)}, ["Hi."]),
-        "tools": (history, {"tools": [add]}, [Answer("So.", calls=[("call_a2", "add", "{}")]), "Done."]),
-        "reasoning": ("Hi", {"config": AgentConfig(reasoning_effort="low")}, ["Hi."]),
-        "files": (files, {"tools": [scan]}, [Answer(calls=[("call_a1", "scan", "{}")]), "Done."]),
-        "output": ("Hi", {"output": int}, ["1"]),
-        "output and tools": ("Hi", {"output": int, "tools": [add]}, ["1"]),
-        "options": ("Hi", {}, ["Hi."]),
-    }[case]
-    options = {"base_url": f"{server.url}/v1", "api_key": KEY} | ({"seed": 7, "top_k": 3} if case == "options" else {})
-    provider, _, model = name.partition(":")
-    sent = []
-    for route in (name, f"{provider.replace('tributary', 'openai')}/{model}"):
-        if case == "files" and provider == "tributary":
-            given = files[:1]
-        server.requests.clear()
-        server.script(*steps)
-        await Agent(resolve_model(route, **options), instructions="Be brief.", **settings).run(given)
-        sent.append([(request.path, request.headers["authorization"], request.body) for request in server.requests])
-    assert sent[0] == sent[1]
-
-
 async def test_litellm_decides_which_requests_go_to_the_responses_api(server):
     server.script("Hi.", "Hi.")
     model = resolve_model("openai:gpt-5.4", base_url=server.url, api_key=KEY)
@@ -147,7 +103,7 @@ async def test_litellm_decides_which_requests_go_to_the_responses_api(server):
 
 
 async def test_litellm_model_fires_litellms_callbacks(server, monkeypatch):
-    from spanwise.models.litellm_loader import litellm
+    from spanwise.models.litellm.loader import litellm
 
     seen = []
 

@@ -27,6 +27,8 @@ class Raw:
     """Bytes to send as they are, in these pieces."""
 
     pieces: list
+    status: int = 200
+    content_type: str = "text/event-stream"
 
 
 @dataclass
@@ -106,14 +108,7 @@ class ProviderServer:
             raise
 
     async def _respond(self, request, step, body):
-        path = request.path.lower()
-        markers = {
-            "/responses": "responses",
-            "/messages": "anthropic",
-            "rawpredict": "anthropic",
-            "generatecontent": "gemini",
-        }
-        name = next((name for marker, name in markers.items() if marker in path), "chat")
+        name = wire.format_of(request.path)
         if step == "hang":
             await asyncio.Event().wait()
         if step == "drop":
@@ -127,7 +122,8 @@ class ProviderServer:
                 "code": step.code if name == "gemini" else step.error_type,
             }
             return web.json_response({"type": "error", "error": error}, status=step.code, headers=step.headers)
-        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        head = step if isinstance(step, Raw) else Raw([])
+        response = web.StreamResponse(status=head.status, headers={"content-type": head.content_type})
         await response.prepare(request)
         if isinstance(step, Raw):
             for piece in step.pieces:

@@ -70,34 +70,52 @@ def chat(answer, body):
 
 
 def responses(answer, body):
-    response = {"id": "resp_1", "object": "response", "created_at": 1, "model": body["model"], "output": []}
+    for number, event in enumerate(_responses(answer, body)):
+        yield event | {"sequence_number": number}
+
+
+def _responses(answer, body):
+    response = {
+        "id": "resp_1",
+        "object": "response",
+        "created_at": 1,
+        "model": body["model"],
+        "output": [],
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+    }
     yield {"type": "response.created", "response": response | {"status": "in_progress"}}
-    position = {"output_index": 0, "content_index": 0}
-    for word in words(answer.reasoning):
-        yield {"type": "response.reasoning_text.delta", "item_id": "rs_1", "delta": word} | position
-    if answer.signature:
-        item = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": answer.signature}
-        yield {"type": "response.output_item.done", "item": item} | position
-    for word in words(answer.text):
-        yield {"type": "response.output_text.delta", "item_id": "msg_1", "delta": word} | position
+    output = []
+
+    def stream_item(begun, finished, delta_type, pieces, **fields):
+        place = {"output_index": len(output)}
+        yield {"type": "response.output_item.added", "item": begun} | place
+        for piece in pieces:
+            yield {"type": f"response.{delta_type}.delta", "item_id": begun["id"], "delta": piece} | place | fields
+        output.append(begun | finished)
+        yield {"type": "response.output_item.done", "item": output[-1]} | place
+
+    if answer.reasoning or answer.signature:
+        item = {"type": "reasoning", "id": "rs_1", "summary": []}
+        signed = {"encrypted_content": answer.signature} if answer.signature else {}
+        yield from stream_item(item, signed, "reasoning_text", words(answer.reasoning), content_index=0)
+    if answer.text:
+        item = {"type": "message", "id": "msg_1", "role": "assistant", "status": "in_progress", "content": []}
+        content = [{"type": "output_text", "text": "".join(answer.text), "annotations": []}]
+        finished = {"status": "completed", "content": content}
+        yield from stream_item(item, finished, "output_text", words(answer.text), content_index=0, logprobs=[])
     for index, (call_id, name, arguments) in enumerate(answer.calls, 1):
         item = {"type": "function_call", "id": f"fc_{index}", "call_id": call_id, "name": name, "arguments": ""}
-        yield {"type": "response.output_item.added", "output_index": index, "item": item}
-        for half in halves(arguments):
-            yield {
-                "type": "response.function_call_arguments.delta",
-                "output_index": index,
-                "item_id": item["id"],
-                "delta": half,
-            }
-        yield {"type": "response.output_item.done", "output_index": index, "item": item | {"arguments": arguments}}
+        yield from stream_item(item, {"arguments": arguments}, "function_call_arguments", halves(arguments))
+    response["output"] = output
     if answer.usage:
         given, cached, produced, reasoning = answer.usage
         response["usage"] = {
             "input_tokens": given,
             "output_tokens": produced,
             "total_tokens": given + produced,
-            "input_tokens_details": {"cached_tokens": cached},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": reasoning},
         }
     status = "completed" if answer.finish == "stop" else "incomplete"
@@ -121,7 +139,7 @@ def anthropic(answer, body):
     if answer.reasoning:
         deltas = [{"type": "thinking_delta", "thinking": word} for word in words(answer.reasoning)]
         signed = [{"type": "signature_delta", "signature": answer.signature}] if answer.signature else []
-        blocks.append(({"type": "thinking", "thinking": ""}, deltas + signed))
+        blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas + signed))
     if answer.text:
         blocks.append(
             ({"type": "text", "text": ""}, [{"type": "text_delta", "text": word} for word in words(answer.text)])
@@ -137,7 +155,7 @@ def anthropic(answer, body):
     reasons = {"length": "max_tokens", "content_filter": "refusal", "stop": "tool_use" if answer.calls else "end_turn"}
     yield {
         "type": "message_delta",
-        "delta": {"stop_reason": reasons[answer.finish]},
+        "delta": {"stop_reason": reasons.get(answer.finish, answer.finish)},
         "usage": {"output_tokens": produced},
     }
     yield {"type": "message_stop"}
@@ -157,9 +175,8 @@ def gemini(answer, body):
     parts = parts or [{"text": ""}]
     if answer.signature:
         parts[0]["thoughtSignature"] = answer.signature
-    last = chunk(
-        parts, finishReason={"stop": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY"}[answer.finish]
-    )
+    reasons = {"stop": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY"}
+    last = chunk(parts, finishReason=reasons.get(answer.finish, answer.finish))
     if answer.usage:
         given, cached, produced, reasoning = answer.usage
         last["usageMetadata"] = {
@@ -173,6 +190,39 @@ def gemini(answer, body):
 
 
 FORMATS = {"chat": chat, "responses": responses, "anthropic": anthropic, "gemini": gemini}
+
+
+def whole(name, answer, body):
+    """The answer as one JSON object, which is what a request without streaming gets."""
+    events = list(FORMATS[name](answer, body))
+    if name == "responses":
+        return events[-1]["response"]
+    if name == "gemini":
+        calls = events[-1]["candidates"][0]["content"]["parts"] if answer.calls else []
+        events[-1]["candidates"][0]["content"]["parts"] = ([{"text": answer.text}] if answer.text else []) + calls
+        return events[-1]
+    if name == "anthropic":
+        message, ending = events[0]["message"], events[-2]
+        text = [{"type": "text", "text": answer.text}] if answer.text else []
+        calls = [{"type": "tool_use", "id": id, "name": to, "input": json.loads(text)} for id, to, text in answer.calls]
+        return message | ending["delta"] | {"content": text + calls, "usage": message["usage"] | ending["usage"]}
+    calls = [
+        {"id": id, "type": "function", "function": {"name": to, "arguments": text}} for id, to, text in answer.calls
+    ]
+    message = {"role": "assistant", "content": answer.text or None} | ({"tool_calls": calls} if calls else {})
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else answer.finish}
+    return events[-2] | {"object": "chat.completion", "choices": [choice]}
+
+
+def format_of(path):
+    markers = {
+        "/responses": "responses",
+        "/messages": "anthropic",
+        "rawpredict": "anthropic",
+        "generatecontent": "gemini",
+    }
+    return next((name for marker, name in markers.items() if marker in path.lower()), "chat")
+
 
 OVERLOADED_EVENTS = {
     "chat": {"error": {"message": "Overloaded", "type": "server_error", "code": 503}},

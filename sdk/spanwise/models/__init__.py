@@ -1,10 +1,10 @@
 """Models: the protocol, the providers' factories, and the retry strategy."""
 
 from spanwise.errors import ModelFailure
-from spanwise.models.info import ModelInfo, Prices, model_info
-from spanwise.models.protocol import Model, ModelOutputEvent, ModelRequest, ModelResponse
-from spanwise.models.providers import (
+from spanwise.models.catalogue import model_info
+from spanwise.models.factories import (
     anthropic_model,
+    azure_model,
     chat_completions_model,
     gemini_model,
     litellm_model,
@@ -15,6 +15,8 @@ from spanwise.models.providers import (
     tributary_model,
     vertex_model,
 )
+from spanwise.models.info import ModelInfo, Prices
+from spanwise.models.protocol import Model, ModelOutputEvent, ModelRequest, ModelResponse
 from spanwise.models.retry import RetryStrategy
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "Prices",
     "RetryStrategy",
     "anthropic_model",
+    "azure_model",
     "chat_completions_model",
     "gemini_model",
     "litellm_model",

@@ -1,172 +1,191 @@
-"""What every built-in model shares: its key, address, prices, and keeping the key out of errors."""
+"""What every built-in model shares, whoever carries its requests."""
 
 import asyncio
-import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
-from urllib.parse import urlsplit
 
 from spanwise.errors import ModelFailure
-from spanwise.models.codec import Decoder
-from spanwise.models.failures import cut_stream
-from spanwise.models.files import IMAGES_AND_PDF, FilePolicy
+from spanwise.items import ToolDef, encodable
+from spanwise.models.authentication import ApiKey, without_secrets
+from spanwise.models.catalogue import Listing, look_up, openrouter_info
+from spanwise.models.codecs import FORMATS
+from spanwise.models.codecs.decoder import Json
+from spanwise.models.codecs.encoder import Dialect
+from spanwise.models.endpoint import Endpoint
+from spanwise.models.files import FilePolicy
 from spanwise.models.info import ModelInfo, Prices
-from spanwise.models.options import check_options, token_limit
-from spanwise.models.protocol import ModelOutputEvent, ModelRequest, ModelResponse, SentSettings
-from spanwise.usage import Usage
+from spanwise.models.options import require_no_answer_format, with_options
+from spanwise.models.protocol import ModelOutputEvent, ModelRequest, SentSettings
+from spanwise.models.providers import Provider
+from spanwise.models.quirks import Quirk, known_quirks, quirks_shown_by
+from spanwise.usage import UNREPORTED, Usage
 
-_SECRET_NAME = re.compile(r"(key|token|secret|password)$", re.IGNORECASE)
+_MAX_MESSAGE = 1000
 _REASONS_UNASKED = re.compile(r"\b(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok-[4-9]|claude-[a-z]+-[5-9])")
 
 
-@dataclass(frozen=True)
-class Provider:
-    # As in gen_ai.provider.name.
+@dataclass(frozen=True, repr=False)
+class Route:
+    """A model as its factory put it together."""
+
+    provider: Provider
     name: str
-    litellm_prefix: str = ""
-    key_variables: tuple[str, ...] = ()
-    url_variables: tuple[str, ...] = ()
-    default_url: str | None = None
-    accepted_files: tuple[str, ...] = IMAGES_AND_PDF
-    fetches_images: bool = True
-    factory_options: tuple[str, ...] = ()
+    endpoint: Endpoint
+    authentication: ApiKey
+    files: FilePolicy
+    headers: Mapping[str, str]
+    options: Mapping[str, Any]
+    # The name under which it is listed, where that is not its own.
+    listed_name: str
+    context_window: int | None
+    prices: Prices | None
+    prompt_caching: bool
+    max_concurrency: int | None
 
 
-def missing_key(variables: Sequence[str]) -> ModelFailure:
-    return ModelFailure("auth", f"There is no API key. Set {' or '.join(variables)}, or pass api_key=.")
+@dataclass(frozen=True)
+class Wanted:
+    """A request without its messages, in OpenAI's terms and fitted to one model."""
 
-
-def _first_set(variables: tuple[str, ...]) -> str | None:
-    return next((value for name in variables if (value := os.environ.get(name, "").strip())), None)
-
-
-def changed_settings(request: ModelRequest, body: Mapping[str, Any]) -> SentSettings | None:
-    """The settings in a request's body, if they are not the ones asked for."""
-    effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
-    if not effort and "thinking" in body:
-        effort = request.reasoning_effort
-    sent = SentSettings(body.get("temperature"), token_limit(body), effort)
-    return None if sent == SentSettings(request.temperature, request.max_tokens, request.reasoning_effort) else sent
-
-
-@lru_cache(maxsize=256)
-def _server(url: str) -> tuple[str, int]:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("base_url must start with http:// or https://, as in http://localhost:8000/v1.")
-    return parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    parameters: Json
+    tools: list[ToolDef]
+    # The schema that the provider holds the answer to. Where it cannot, the answer is one of the tools.
+    output: ToolDef | None
 
 
 class ProviderModel(ABC):
-    def __init__(
-        self,
-        provider: Provider,
-        name: str,
-        *,
-        api_key: str | None = None,
-        base_url: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        context_window: int | None = None,
-        prices: Prices | None = None,
-        allow_private_urls: bool = False,
-        prompt_caching: bool = True,
-        max_concurrency: int | None = None,
-        **options: Any,
-    ) -> None:
-        if not isinstance(prices, Prices | None):
-            raise TypeError("prices must be a spanwise.models.Prices(input, output), in dollars for a million tokens.")
-        if max_concurrency is not None and (type(max_concurrency) is not int or max_concurrency < 1):
-            raise ValueError("max_concurrency must be a whole number, at least 1, or None.")
-        self.max_concurrency = max_concurrency
-        self.provider = provider.name
-        self.name = name
-        self._spec = provider
-        self._api_key = api_key.strip() if api_key else None
-        # api_base is litellm's name for it.
-        self._base_url: str | None = options.pop("api_base", None) or base_url
-        self._headers = dict(headers or {}) | dict(options.pop("extra_headers", None) or {})
-        check_options(options, own_names=provider.factory_options, litellm_route=provider.litellm_prefix)
-        self._context_window = context_window
-        self._prices = prices
-        self._options = options
-        self._files = FilePolicy(provider.accepted_files, provider.fetches_images, allow_private_urls)
-        self._is_claude = "claude" in name.lower()
-        self._marks_cache = prompt_caching and self._is_claude
-        if self._base_url is not None:
-            _server(self._base_url)
+    def __init__(self, route: Route) -> None:
+        self.provider = route.provider.name
+        self.name = route.name
+        self.max_concurrency = route.max_concurrency
+        self._route = route
+        self._is_claude = "claude" in route.name.lower()
+        self._quirks = known_quirks(self.provider, route.listed_name)
+        self._listing: Listing | None = None
 
     def __repr__(self) -> str:
         return f"<Model {self.provider}:{self.name}>"
 
-    def _key(self) -> str | None:
-        return self._api_key or _first_set(self._spec.key_variables)
-
-    def _custom_url(self) -> str | None:
-        return self._base_url or _first_set(self._spec.url_variables)
-
     @property
     def server(self) -> tuple[str, int] | None:
-        url = self._custom_url() or self._spec.default_url
-        return _server(url) if url else None
-
-    def _issuer(self) -> str:
-        """Who can check this model's signatures. Behind a router or a cloud, that is the model's maker."""
-        maker = "claude" if self._is_claude else self.name.rpartition("/")[0]
-        host, port = self.server or ("", "")
-        return f"{self.provider} {host}:{port} {maker}".strip()
-
-    async def prepare(self) -> None:
-        """Check the key and load what the route needs, before any attempt is timed."""
-        if self._spec.key_variables and not self._key():
-            raise missing_key(self._spec.key_variables)
-        await self._load()
-
-    def reasons_in_silence(self, request: ModelRequest) -> bool:
-        """Whether the model may think for minutes before its first event."""
-        effort = self._options.get("reasoning_effort", request.reasoning_effort)
-        if effort or self._options.keys() & {"thinking", "reasoning"}:
-            return effort != "none"
-        return bool(_REASONS_UNASKED.search(self.name))
-
-    async def info(self) -> ModelInfo:
-        given = self._context_window is not None and self._prices is not None
-        listed = (None if given else await asyncio.to_thread(self._listed_info)) or ModelInfo()
-        window = self._context_window or listed.context_window
-        return ModelInfo(window, listed.max_output_tokens, self._prices or listed.prices)
-
-    def _finish(self, decoder: Decoder) -> ModelResponse:
-        if decoder.finish_reason is None:
-            raise cut_stream(decoder.received_any)
-        response = decoder.response(decoder.finish_reason)
-        usage = response.usage
-        if usage.complete and (self._prices or usage.cost is None):
-            response.usage = replace(usage, cost=self._prices.cost(usage) if self._prices else self._listed_cost(usage))
-        return response
-
-    def _without_secrets(self, failure: ModelFailure) -> ModelFailure:
-        """Providers quote a wrong key back."""
-        # litellm makes Google's access tokens itself, so they are known only by their form.
-        message = re.sub(r"ya29\.[\w.-]+", "[secret]", failure.message)
-        password = urlsplit(self._custom_url() or "").password
-        # litellm may have found the key itself, under a name that only it knows.
-        named = [value for name, value in (os.environ | self._options).items() if _SECRET_NAME.search(name)]
-        for secret in (self._key(), password, *named, *(value.rpartition(" ")[2] for value in self._headers.values())):
-            if isinstance(secret, str) and len(secret) >= 8:
-                message = message.replace(secret, "[secret]")
-        return ModelFailure(failure.kind, message, status=failure.status, retry_after=failure.retry_after)
-
-    def _listed_info(self) -> ModelInfo | None:
-        return None
-
-    def _listed_cost(self, usage: Usage) -> float | None:
-        return None
+        address = self._route.endpoint.address()
+        return address.server if address else None
 
     @abstractmethod
-    async def _load(self) -> None: ...
+    async def prepare(self) -> None:
+        """Check the key and load what the route needs, before any attempt is timed."""
 
     @abstractmethod
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]: ...
+
+    async def info(self) -> ModelInfo:
+        route, listed = self._route, None
+        if route.context_window is None or route.prices is None:
+            if route.provider.listed_by == "openrouter":
+                listed = await asyncio.to_thread(openrouter_info, self.name, route.endpoint.address())
+            else:
+                listed = (await self._look_up()).info
+        listed = listed or ModelInfo()
+        window = route.context_window or listed.context_window
+        return ModelInfo(window, listed.max_output_tokens, route.prices or listed.prices)
+
+    def reasons_in_silence(self, request: ModelRequest) -> bool:
+        """Whether the model may think for minutes before its first event. Valid after `prepare()`."""
+        options, listing = self._route.options, self._listing
+        effort = options.get("reasoning_effort", request.reasoning_effort)
+        if effort or options.keys() & {"thinking", "reasoning", "thinkingConfig"}:
+            return bool(effort != "none")
+        if listing and listing.is_listed:
+            return listing.reasons_unasked()
+        # An Azure deployment's name says nothing of its model.
+        return self._route.provider.litellm_prefix == "azure" or bool(_REASONS_UNASKED.search(self.name))
+
+    async def _look_up(self) -> Listing:
+        if self._listing is None:
+            route = self._route
+            if route.provider.listed_by == "litellm":
+                asked = (route.provider.litellm_prefix, route.listed_name, route.options.get("service_tier"))
+                self._listing = await asyncio.to_thread(look_up, *asked)
+            else:
+                self._listing = Listing({})
+        return self._listing
+
+    def _dialect(self, request: ModelRequest, system_role: str = "system") -> Dialect:
+        route = self._route
+        # Behind a router or a cloud, it is the model's maker who can check a signature.
+        maker = "claude" if self._is_claude else self.name.rpartition("/")[0]
+        servers = [self.server or ("", "")]
+        if route.endpoint.given is None:
+            # litellm_model does not know the address that litellm takes from the environment.
+            servers.append(("", ""))
+        issuers = tuple(f"{self.provider} {host}:{port} {maker}".strip() for host, port in servers)
+        marks_cache = route.prompt_caching and route.provider.takes_cache_marks and self._is_claude
+        effort = route.options.get("reasoning_effort", request.reasoning_effort)
+        effort = effort if isinstance(effort, str) else None
+        return Dialect(self.name, issuers, route.files, self._quirks, marks_cache, system_role, effort)
+
+    def _wanted(self, request: ModelRequest, *, holds_to_schema: bool) -> Wanted:
+        options, quirks = self._route.options, self._quirks
+        tools, output = list(request.tools), request.output
+        parameters: Json = {
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "temperature": request.temperature,
+            "max_tokens": request.max_tokens,
+            "reasoning_effort": request.reasoning_effort,
+        }
+        if output:
+            require_no_answer_format(options)
+            if not holds_to_schema or Quirk.NO_OUTPUT_SCHEMA in quirks:
+                tools, output = [*tools, output], None
+                # Many models refuse a forced call while they reason.
+                if not request.reasoning_effort and Quirk.NO_FORCED_CALL not in quirks:
+                    parameters["tool_choice"] = "required"
+        if Quirk.NO_TEMPERATURE in quirks:
+            del parameters["temperature"]
+        parameters = with_options(parameters, options)
+        if Quirk.NO_MAX_TOKENS in quirks and "max_tokens" in parameters:
+            parameters["max_completion_tokens"] = parameters.pop("max_tokens")
+        if not tools and not parameters.get("tools"):
+            # They are refused without tools, as in a request for a summary.
+            parameters.pop("tool_choice", None)
+            parameters.pop("parallel_tool_calls", None)
+        return Wanted(parameters, tools, output)
+
+    def _holds_to_schema(self, request: ModelRequest, listing: Listing, wire_format: str) -> bool:
+        """A schema binds even a small local model, but on most servers it rules out tools."""
+        provider = self._route.provider
+        if request.output is None or not FORMATS[wire_format].takes_schema(request.output.parameters):
+            return False
+        if not listing.is_listed:
+            return not request.tools and not self._is_claude and wire_format != "anthropic"
+        beside_tools = provider.schema_beside_tools and re.search(provider.schema_beside_tools, self.name)
+        return bool(listing.row.get(provider.schema_column) and (beside_tools or not request.tools))
+
+    def _priced(self, usage: Usage) -> Usage:
+        prices = self._route.prices
+        if usage.input_tokens is None or (usage.cost is not None and not prices):
+            return usage
+        cost = prices.cost(usage) if prices else self._listing.cost(usage) if self._listing else None
+        return usage if cost is None else replace(usage, cost=cost)
+
+    def _failure(self, failure: ModelFailure, key: str | None, usage: Usage, quirks: frozenset[Quirk]) -> ModelFailure:
+        """The failure without secrets, and with what the attempt had used. `quirks` are those that it allowed for."""
+        route = self._route
+        secrets = [key, *(value.rpartition(" ")[2] for value in route.headers.values())]
+        secrets += route.endpoint.secrets()
+        kind = failure.kind
+        message = encodable(without_secrets(failure.message, secrets, route.options.items()))[:_MAX_MESSAGE]
+        if learnt := quirks_shown_by(failure) - quirks:
+            self._quirks |= learnt
+            # Unlike other refusals, this one is worth another attempt on the same model.
+            kind, message = "server", f"{message} The next request to this model will allow for that."
+        counted = None if usage is UNREPORTED else self._priced(replace(usage, complete=False))
+        return ModelFailure(kind, message, status=failure.status, retry_after=failure.retry_after, usage=counted)
+
+
+def changed(sent: SentSettings, request: ModelRequest) -> SentSettings | None:
+    return None if sent == SentSettings(request.temperature, request.max_tokens, request.reasoning_effort) else sent

@@ -1,5 +1,6 @@
 """Names a failure by its real cause: the provider's status and words, whichever route carried them."""
 
+import json
 import math
 import re
 import time
@@ -8,9 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from spanwise.errors import FailureKind, ModelFailure
-from spanwise.items import parse_object, to_json
-
-_MAX_MESSAGE = 1000
+from spanwise.items import parse_object
 
 _BY_STATUS: dict[int, FailureKind] = {
     401: "auth",
@@ -30,7 +29,7 @@ _FILTERED = r"content[ _](filter|policy|management policy)|requires moderation|w
 _FILE = r"(image|image_url|file|mime|media|media_type|audio|pdf|document|multimodal)s?\b"
 _FILE_REFUSED = (
     rf"(unsupported|invalid|not support\w*|endpoints found that support)\W+(\w+\W+){{0,2}}{_FILE}"
-    rf"|{_FILE}\W+(\w+\W+){{0,3}}(not|only) supported"
+    rf"|{_FILE}\W+(\w+\W+){{0,5}}(not|only) supported|unsupported_file|either text or image_url"
 )
 # Where the words overrule the status.
 _EXCEPTIONS: dict[int | None, tuple[FailureKind, str]] = {
@@ -43,7 +42,8 @@ _BY_WORDS: tuple[tuple[FailureKind, str], ...] = (
     (
         "context_overflow",
         r"context[ _](length|window|size)|prompt is too long|input is too long|too many (input )?tokens"
-        r"|exceeds the maximum number of tokens|maximum prompt length",
+        r"|exceeds the maximum number of tokens|maximum (allowed )?(prompt|input|model) length"
+        r"|`?inputs`? tokens \+ `?max_new_tokens|exceeded model token limit",
     ),
     ("quota_exceeded", _QUOTA),
     ("auth", r"API key not valid|API_KEY_INVALID|invalid[ _]api[ _]key|authentication_error"),
@@ -71,13 +71,20 @@ def classify(status: int | None, body: str, headers: Mapping[str, str] | None = 
 def classify_event(error: Any) -> ModelFailure:
     """An error object that arrived inside a 200."""
     code = str(error.get("code")) if isinstance(error, dict) else ""
-    return classify(int(code) if re.fullmatch(r"[45]\d\d", code) else None, to_json({"error": error}))
+    return classify(int(code) if re.fullmatch(r"[45]\d\d", code) else None, json.dumps({"error": error}))
 
 
 def _message(body: str) -> str:
-    error = (parse_object(body) or {}).get("error")
+    # Google wraps an error in a list.
+    error = (parse_object(body.strip().removeprefix("[").removesuffix("]")) or {}).get("error")
     message = error.get("message") if isinstance(error, dict) else error
-    return " ".join((message if isinstance(message, str) else body).split())[:_MAX_MESSAGE]
+    if not isinstance(message, str):
+        return " ".join(body.split())
+    # OpenRouter says only "Provider returned error", and quotes the provider elsewhere.
+    metadata = error.get("metadata") if isinstance(error, dict) else None
+    if isinstance(metadata, dict) and (cause := metadata.get("raw")):
+        message += f": {_message(cause if isinstance(cause, str) else json.dumps(cause))}"
+    return " ".join(message.split())
 
 
 def _retry_after(headers: Mapping[str, str], body: str) -> float | None:

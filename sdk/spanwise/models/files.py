@@ -15,10 +15,14 @@ _TEXT = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|csv|toml|sql|javascript
 
 @dataclass(frozen=True)
 class WireFile:
-    form: Literal["text", "image", "audio", "document"]
+    form: Literal["image", "audio", "document"]
     kind: str
-    # The text itself, or a URL.
-    content: str
+    # An https link, or a data URL.
+    url: str
+
+    @property
+    def base64(self) -> str | None:
+        return self.url.partition(",")[2] if self.url.startswith("data:") else None
 
     @property
     def filename(self) -> str:
@@ -33,7 +37,7 @@ class FilePolicy:
     passes_image_links: bool = True
     allow_private_urls: bool = False
 
-    async def prepare(self, file: FileItem, cache: dict[Any, Any]) -> WireFile:
+    async def prepare(self, file: FileItem, cache: dict[Any, Any]) -> str | WireFile:
         kind = media_type(file.kind).replace("image/jpg", "image/jpeg")
         is_text = bool(_TEXT.fullmatch(kind))
         if not is_text and not kind.startswith(self.accepted):
@@ -43,7 +47,7 @@ class FilePolicy:
             return WireFile("image", kind, file.content)
         data = await self._read(file.content, cache)
         if is_text:
-            return WireFile("text", kind, f'<file type="{kind}">\n{_decode(data, file.kind)}\n</file>')
+            return f'<file type="{kind}">\n{_decode(data, file.kind)}\n</file>'
         form: Any = family if family in ("image", "audio") else "document"
         return WireFile(form, kind, File.from_bytes(data, kind).content)
 

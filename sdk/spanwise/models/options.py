@@ -43,6 +43,8 @@ _SIGNS_IN = {
 # Options that add to what the agent sends under the same name.
 _MERGED = ("tools", "include", "stream_options")
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_ANSWER_FORMAT = re.compile(r"(response|output)?format|response(json)?schema")
+_HOLDS_OPTIONS = ("extra_body", "text", "output_config", "generationConfig")
 
 
 def check_options(options: Mapping[str, Any], *, own_names: Collection[str] = (), litellm_route: str = "") -> None:
@@ -85,19 +87,23 @@ def _check_field(name: str, value: object) -> None:
 def with_options(parameters: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The agent's parameters and the model's options together. An option wins a setting, and None leaves it out."""
     merged = dict(parameters)
-    if "response_format" in merged and options.get("response_format"):
-        raise ModelFailure("client", "The model option response_format would replace the agent's output=. Keep one.")
     if options.keys() & _TOKEN_LIMITS:
         merged.pop("max_tokens", None)
+    return {name: value for name, value in deep_merge(merged, options).items() if value is not None}
+
+
+def deep_merge(base: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in more.items():
+        both_are_objects = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = deep_merge(merged[name], value) if both_are_objects else value
+    return merged
+
+
+def require_no_answer_format(options: Mapping[str, Any]) -> None:
+    """For a request that has an output type."""
     for name, value in options.items():
-        if name == "stream_options" and value:
-            merged[name] = merged.get(name, {}) | value
-        elif name in ("tools", "include"):
-            merged[name] = [*merged.get(name, ()), *(value or ())] or None
-        else:
-            merged[name] = value
-    return {name: value for name, value in merged.items() if value is not None}
-
-
-def token_limit(parameters: Mapping[str, Any]) -> int | None:
-    return next((parameters[name] for name in _TOKEN_LIMITS if name in parameters), None)
+        if name in _HOLDS_OPTIONS and isinstance(value, Mapping):
+            require_no_answer_format(value)
+        elif value and _ANSWER_FORMAT.fullmatch(_letters(name)):
+            raise ModelFailure("client", f"The model option {name} would replace the agent's output=. Keep one.")

@@ -14,6 +14,8 @@ FinishReason = Literal["stop", "tool_call", "length", "content_filter", "pause"]
 
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
+    """What `Model.stream` is asked: `ModelRequest(instructions, messages, tools)`. A setting of None is not sent."""
+
     instructions: str | None
     messages: Sequence[Item]
     tools: Sequence[ToolDef] = ()
@@ -32,11 +34,14 @@ class ModelRequest:
 
     @property
     def all_tools(self) -> Sequence[ToolDef]:
+        """The tools, and the output tool if there is one."""
         return [*self.tools, self.output] if self.output else self.tools
 
 
 @dataclass(slots=True)
 class ModelResponse:
+    """The last thing that `Model.stream` yields: `ModelResponse(items, finish_reason, usage)`, in the model's order."""
+
     items: list[OutputItem]
     finish_reason: FinishReason = "stop"
     usage: Usage = UNREPORTED
@@ -45,6 +50,7 @@ class ModelResponse:
 
     @property
     def text(self) -> str:
+        """All of its text, without reasoning."""
         return "".join(item.content for item in self.items if isinstance(item, OutputText))
 
 
@@ -57,12 +63,16 @@ class SentSettings:
     reasoning_effort: str | None = None
 
 
+# What `Model.stream` yields.
 ModelOutputEvent = SentSettings | Delta | ToolUseStart | DeltaToolArguments | ModelResponse
 
 
 @runtime_checkable
 class Model(Protocol):
-    """Optionally also `async prepare()`, called when a run starts, and `async info()`, which returns a ModelInfo."""
+    """What an agent calls: any object with `provider`, `name` and `stream`, as in `Agent(MyModel())`.
+
+    It may also have `async prepare()`, called when a run starts, and `async info()`, which returns a ModelInfo.
+    """
 
     @property
     def provider(self) -> str: ...

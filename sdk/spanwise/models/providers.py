@@ -1,138 +1,141 @@
-"""The factories, and the "provider:model" shorthands.
+"""How the providers differ, as data."""
 
-Each factory takes `api_key`, `base_url`, `headers`, `context_window`, `prices`, `allow_private_urls` and
-`prompt_caching`. Any other keyword is a provider option, such as `top_p`, and goes into the request.
-"""
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
-
-from spanwise.models.base import Provider
 from spanwise.models.files import IMAGES_AND_PDF
-from spanwise.models.http_models import ChatCompletionsModel, ResponsesModel
-from spanwise.models.info import OPENROUTER_URL, split_name
-from spanwise.models.litellm_call import LitellmModel
-from spanwise.models.litellm_direct import DirectModel
-from spanwise.models.protocol import Model
 
-_CHAT_FILES = (*IMAGES_AND_PDF, "audio/wav", "audio/x-wav", "audio/mpeg")
+CHAT_FILES = (*IMAGES_AND_PDF, "audio/wav", "audio/x-wav", "audio/mpeg")
 _GEMINI_FILES = ("image/", "audio/", "video/", "application/pdf")
 
-_OPENAI = Provider(
+
+@dataclass(frozen=True)
+class Provider:
+    # As in gen_ai.provider.name.
+    name: str
+    # Its name in litellm, which then maps its parameters.
+    litellm_prefix: str = ""
+    # The path of each wire format that it speaks. The first is used unless litellm chooses another.
+    paths: Mapping[str, str] = field(default_factory=lambda: {"chat": "chat/completions"})
+    default_url: str | None = None
+    url_variables: tuple[str, ...] = ()
+    key_variables: tuple[str, ...] = ()
+    # None for "Authorization: Bearer", which is also how keys that match `token_pattern` are sent.
+    key_header: str | None = None
+    token_pattern: str | None = None
+    # With no key, any of these hands the model to litellm, which has more ways to sign in.
+    sign_in_variables: tuple[str, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # Headers that environment variables give, by the header's name.
+    header_variables: Mapping[str, str] = field(default_factory=dict)
+    # Added to every body. None takes a field out.
+    fields: Mapping[str, str | None] = field(default_factory=dict)
+    # Who lists its models' prices and limits.
+    listed_by: Literal["litellm", "openrouter"] | None = None
+    # The column of litellm's table that says whether a model can be held to a JSON schema.
+    schema_column: str = "supports_response_schema"
+    # The listed models that can be held to a schema while they have tools.
+    schema_beside_tools: str | None = None
+    # Whether Claude's cache marks get through to it.
+    takes_cache_marks: bool = False
+    accepted_files: tuple[str, ...] = IMAGES_AND_PDF
+    fetches_images: bool = True
+    # The keywords of its factory, beyond those that all have.
+    factory_options: tuple[str, ...] = ()
+
+
+OPENAI = Provider(
     "openai",
     "openai",
-    key_variables=("OPENAI_API_KEY",),
-    url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    paths={"chat": "chat/completions", "responses": "responses"},
     default_url="https://api.openai.com/v1",
-    accepted_files=_CHAT_FILES,
+    url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    key_variables=("OPENAI_API_KEY",),
+    header_variables={"openai-organization": "OPENAI_ORGANIZATION", "openai-project": "OPENAI_PROJECT_ID"},
+    listed_by="litellm",
+    schema_beside_tools=".",
+    accepted_files=CHAT_FILES,
 )
-_OPENROUTER = Provider(
-    "openrouter", "openrouter", ("OPENROUTER_API_KEY",), ("OPENROUTER_API_BASE",), OPENROUTER_URL, _CHAT_FILES
+AZURE = Provider(
+    "azure.ai.openai",
+    "azure",
+    paths=OPENAI.paths,
+    url_variables=("AZURE_API_BASE", "AZURE_OPENAI_ENDPOINT"),
+    key_variables=("AZURE_OPENAI_API_KEY", "AZURE_API_KEY"),
+    key_header="api-key",
+    sign_in_variables=("AZURE_CLIENT_ID",),
+    token_pattern=r"eyJ[\w-]+\.[\w-]+\.",
+    listed_by="litellm",
+    schema_beside_tools=".",
+    accepted_files=CHAT_FILES,
+    fetches_images=False,
+    factory_options=("api_version", "base_model"),
 )
-_TRIBUTARY = Provider(
-    "tributary", "openai", ("TRIBUTARY_API_KEY",), ("TRIBUTARY_BASE_URL",), "https://api.tributary.cc/openai/v1"
+OPENROUTER = Provider(
+    "openrouter",
+    "openrouter",
+    default_url="https://openrouter.ai/api/v1",
+    url_variables=("OPENROUTER_API_BASE",),
+    key_variables=("OPENROUTER_API_KEY",),
+    header_variables={"http-referer": "OR_SITE_URL", "x-title": "OR_APP_NAME"},
+    listed_by="openrouter",
+    takes_cache_marks=True,
+    accepted_files=CHAT_FILES,
 )
-_ANTHROPIC = Provider(
+TRIBUTARY = Provider(
+    "tributary",
+    "openai",
+    default_url="https://api.tributary.cc/openai/v1",
+    url_variables=("TRIBUTARY_BASE_URL",),
+    key_variables=("TRIBUTARY_API_KEY",),
+)
+ANTHROPIC = Provider(
     "anthropic",
     "anthropic",
-    key_variables=("ANTHROPIC_API_KEY",),
-    url_variables=("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+    paths={"anthropic": "v1/messages"},
     default_url="https://api.anthropic.com",
+    url_variables=("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+    key_variables=("ANTHROPIC_API_KEY",),
+    key_header="x-api-key",
+    token_pattern="sk-ant-oat",
+    headers={"anthropic-version": "2023-06-01"},
+    listed_by="litellm",
+    schema_column="supports_native_structured_output",
+    schema_beside_tools=".",
+    takes_cache_marks=True,
 )
-_GEMINI = Provider(
+GEMINI = Provider(
     "gcp.gemini",
     "gemini",
-    key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    paths={"gemini": "models/{model}:streamGenerateContent?alt=sse"},
+    default_url="https://generativelanguage.googleapis.com/v1beta",
     url_variables=("GEMINI_API_BASE",),
-    default_url="https://generativelanguage.googleapis.com",
+    key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    key_header="x-goog-api-key",
+    fields={"model": None},
+    listed_by="litellm",
+    schema_beside_tools=r"gemini-[3-9]",
     accepted_files=_GEMINI_FILES,
     fetches_images=False,
 )
-_VERTEX = Provider(
-    "gcp.vertex_ai",
-    "vertex_ai",
+VERTEX = replace(
+    GEMINI,
+    name="gcp.vertex_ai",
+    litellm_prefix="vertex_ai",
+    paths={"gemini": "publishers/google/models/{model}:streamGenerateContent?alt=sse"},
+    default_url=None,
     url_variables=("VERTEXAI_API_BASE",),
+    key_variables=(),
+    key_header=None,
     factory_options=("project", "location", "credentials"),
-    accepted_files=_GEMINI_FILES,
-    fetches_images=False,
 )
-_CONVENTIONAL_NAMES = {"bedrock": "aws.bedrock", "azure": "azure.ai.openai", "xai": "x_ai"}
-
-
-def openai_model(model: str, **options: Any) -> Model:
-    return DirectModel(_OPENAI, model, **options)
-
-
-def openrouter_model(model: str, **options: Any) -> Model:
-    return DirectModel(_OPENROUTER, model, **options)
-
-
-def tributary_model(model: str, **options: Any) -> Model:
-    return DirectModel(_TRIBUTARY, model, **options)
-
-
-def anthropic_model(model: str, **options: Any) -> Model:
-    return LitellmModel(_ANTHROPIC, model, **options)
-
-
-def gemini_model(model: str, **options: Any) -> Model:
-    return LitellmModel(_GEMINI, model, **options)
-
-
-def vertex_model(
-    model: str,
-    *,
-    project: str | None = None,
-    location: str | None = None,
-    credentials: str | dict[str, Any] | None = None,
-    **options: Any,
-) -> Model:
-    """`credentials` is a service account's file or JSON. Each defaults to its VERTEXAI_* variable."""
-    given = {"vertex_project": project, "vertex_location": location, "vertex_credentials": credentials}
-    options |= {name: value for name, value in given.items() if value}
-    provider = replace(_VERTEX, accepted_files=IMAGES_AND_PDF) if "claude" in model else _VERTEX
-    return LitellmModel(provider, model, **options)
-
-
-def litellm_model(model: str, **options: Any) -> Model:
-    """Any litellm route, such as "bedrock/...". It calls plain `litellm.acompletion`, so litellm's callbacks fire."""
-    prefix, name = split_name(model)
-    if not prefix:
-        raise ValueError(f'The model "{model}" names no provider. Write it as in "openai:gpt-4.1-mini".')
-    other = Provider(_CONVENTIONAL_NAMES.get(prefix, prefix), prefix, accepted_files=_CHAT_FILES, fetches_images=False)
-    named = {"anthropic": _ANTHROPIC, "gemini": _GEMINI, "vertex_ai": _VERTEX}
-    return LitellmModel(named.get(prefix, other), name, **options)
-
-
-def chat_completions_model(model: str, *, base_url: str, provider: str = "chat_completions", **options: Any) -> Model:
-    """Any Chat Completions server, without litellm. `provider` is its name in traces."""
-    server = Provider(provider, accepted_files=_CHAT_FILES, factory_options=("provider",))
-    return ChatCompletionsModel(server, model, base_url=base_url, **options)
-
-
-def responses_model(model: str, *, base_url: str, provider: str = "open_responses", **options: Any) -> Model:
-    """Any Open Responses server, without litellm. `provider` is its name in traces."""
-    return ResponsesModel(Provider(provider, factory_options=("provider",)), model, base_url=base_url, **options)
-
-
-_SHORTHANDS: dict[str, Callable[..., Model]] = {
-    "openai": openai_model,
-    "openrouter": openrouter_model,
-    "tributary": tributary_model,
-    "anthropic": anthropic_model,
-    "gemini": gemini_model,
-    "vertex": vertex_model,
-}
-
-
-def resolve_model(model: str | Model, **options: Any) -> Model:
-    """The model that a shorthand stands for, with these factory options."""
-    if not isinstance(model, str):
-        if not isinstance(model, Model):
-            raise TypeError(f"A model is a string, or has provider, name and stream. Got {type(model).__name__}.")
-        return model
-    provider, _, name = model.partition(":")
-    return (
-        _SHORTHANDS[provider](name, **options) if name and provider in _SHORTHANDS else litellm_model(model, **options)
-    )
+VERTEX_CLAUDE = replace(
+    VERTEX,
+    paths={"anthropic": "publishers/anthropic/models/{model}:streamRawPredict?alt=sse"},
+    fields={"model": None, "anthropic_version": "vertex-2023-10-16"},
+    schema_column=ANTHROPIC.schema_column,
+    schema_beside_tools=".",
+    takes_cache_marks=True,
+    accepted_files=IMAGES_AND_PDF,
+)

@@ -4,20 +4,19 @@ import asyncio
 import importlib
 import os
 import sys
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from spanwise.errors import ModelFailure
-from spanwise.items import parse_object
-from spanwise.models.failures import classify, classify_event
+from spanwise.models.failures import classify
 from spanwise.models.per_loop import PerLoop
+from spanwise.models.sse import EventParser
 
 if TYPE_CHECKING:
     import aiohttp
 
-MAX_EVENT_BYTES = 32_000_000
 _CONNECT_TIMEOUT = 10
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
@@ -61,25 +60,26 @@ def _proxy_for(url: str, *variables: str | None) -> str | None:
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
-async def post_for_events(url: str, headers: Mapping[str, str], body: bytes) -> AsyncGenerator[list[bytes], None]:
-    """Yield the `data` of the events that each read completes."""
+async def post_for_events(
+    url: str, headers: Mapping[str, str], body: bytes, is_finished: Callable[[], bool]
+) -> AsyncGenerator[list[bytes], None]:
+    """Yield the `data` of the events that each read completes, until the body ends or `is_finished()`."""
     import aiohttp
 
     client = await _sessions.get()
     try:
         # A redirect could carry the key to another host.
         async with client.post(url, data=body, headers=headers, proxy=_proxy(url), allow_redirects=False) as response:
-            if response.status != 200 or response.content_type == "application/json":
+            if response.status != 200:
                 raise await _failure(response)
-            parser = _EventParser()
+            parser = EventParser()
             while data := await response.content.readany():
                 if events := parser.feed(data):
-                    if b"[DONE]" in events:
-                        yield events[: events.index(b"[DONE]")]
+                    yield events
+                    if is_finished():
                         await _release(response)
                         return
-                    yield events
-            yield [event for event in parser.feed(b"\n\n") if event.endswith(b"}")]
+            yield parser.finish()
     except TimeoutError:
         raise ModelFailure("timeout", f"No connection within {_CONNECT_TIMEOUT} s.") from None
     except aiohttp.ClientResponseError as error:
@@ -93,12 +93,7 @@ async def _failure(response: "aiohttp.ClientResponse") -> ModelFailure:
     body = b""
     while len(body) < 100_000 and (data := await response.content.readany()):
         body += data
-    text = body.decode(errors="replace")
-    if response.status != 200:
-        return classify(response.status, text or str(response.reason), response.headers)
-    if error := (parse_object(text) or {}).get("error"):
-        return classify_event(error)
-    return ModelFailure("server", "The server answered with plain JSON where a stream was asked for.")
+    return classify(response.status, body.decode(errors="replace") or str(response.reason), response.headers)
 
 
 async def _release(response: "aiohttp.ClientResponse") -> None:
@@ -111,31 +106,3 @@ async def _release(response: "aiohttp.ClientResponse") -> None:
                 await response.content.wait_eof()
         except (TimeoutError, aiohttp.ClientError):
             response.close()
-
-
-class _EventParser:
-    def __init__(self) -> None:
-        self._partial_line = bytearray()
-        self._data: list[bytes] = []
-        self._size = 0
-
-    def feed(self, received: bytes) -> list[bytes]:
-        self._size += len(received)
-        *lines, rest = received.split(b"\n")
-        if lines and self._partial_line:
-            lines[0] = bytes(self._partial_line) + lines[0]
-            self._partial_line.clear()
-        self._partial_line += rest
-        events = []
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
-            elif self._data and line in (b"", b"\r"):
-                if event := b"\n".join(self._data):
-                    events.append(event)
-                self._data.clear()
-        if events:
-            self._size = len(rest)
-        elif self._size > MAX_EVENT_BYTES:
-            raise ModelFailure("server", f"A stream event is larger than {MAX_EVENT_BYTES // 10**6} MB.")
-        return events

@@ -1,0 +1,254 @@
+"""What the decoders share: ordered parts and their deltas, broken characters, and what an ending means."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any, ClassVar
+
+import msgspec
+
+from spanwise.errors import ModelFailure
+from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, ToolUseStart
+from spanwise.items import (
+    OutputItem,
+    OutputReasoning,
+    OutputText,
+    ProviderToolResult,
+    ProviderToolUse,
+    ToolUse,
+    encodable,
+)
+from spanwise.models.codecs.think_tags import ThinkTags
+from spanwise.models.failures import cut_stream
+from spanwise.models.protocol import FinishReason, ModelResponse
+from spanwise.usage import UNREPORTED, Usage
+
+Json = dict[str, Any]
+Streamed = Delta | ToolUseStart | DeltaToolArguments
+
+DONE = b"[DONE]"
+STILL_WORKING = DeltaOutputText("")
+
+# Every provider's words for an ending, in lower case.
+_ENDINGS: dict[FinishReason, str] = {
+    "stop": r"stop|stop_sequence|end|end_turn|eos|eos_token|completed?|tool_calls?|tool_use|function_call",
+    "length": r"length|model_length|max_(output_)?tokens|model_context_window_exceeded",
+    "pause": r"pause_turn|compaction",
+    "content_filter": r"content_filter(ed)?|refusal|sensitive|guardrail_intervened|model_armor|blocklist|spii|jailbreak"
+    r"|language|(image_)?(safety|recitation|prohibited_content)",
+}
+_FAILED = r"error|abort|insufficient|malformed|unexpected|too_many|missing|cancel|^other$"
+
+
+@dataclass(slots=True)
+class Part:
+    """One item of a response, as it arrives."""
+
+    item_class: type[OutputItem]
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    # What its issuer needs back.
+    state: Json = field(default_factory=dict)
+    # The first half of a character that a chunk ended in.
+    half: str = ""
+
+
+class Decoder(ABC):
+    """Builds one response from its stream. `seal` marks each item's state with where it came from."""
+
+    # What `read` takes.
+    event_type: ClassVar[Any]
+    reads_think_tags: ClassVar[bool] = False
+
+    def __init__(self, seal: Json) -> None:
+        self._seal = seal
+        self._decode = _json_reader(self.event_type)
+        self._think_tags = ThinkTags() if self.reads_think_tags else None
+        # The part that more text or reasoning would extend.
+        self._open: Part | None = None
+        self.parts: list[Part] = []
+        self.events: list[Streamed] = []
+        self.usage = UNREPORTED
+        # The provider's own word for why the answer ended.
+        self.reason: str | None = None
+        # Whether the provider has said that no more events follow.
+        self.ended = False
+        self.received_any = False
+        self.response_id: str | None = None
+        self.model: str | None = None
+
+    @abstractmethod
+    def read(self, event: Any) -> None:
+        """Take one event, or a whole response from a server that does not stream."""
+
+    def feed(self, data: bytes) -> list[Streamed]:
+        """The deltas and tool starts in one event."""
+        self.events = []
+        if self.ended or data == DONE:
+            self.ended = True
+            return self.events
+        try:
+            try:
+                event = self._decode(data)
+            except ValueError:
+                # Slower, but it takes the lone surrogates that msgspec refuses.
+                event = msgspec.convert(json.loads(data.decode(errors="replace")), self.event_type)
+            self.read(event)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ModelFailure("server", f"The stream is malformed: {error}") from None
+        self.received_any = True
+        return self.events
+
+    def has_ended(self) -> bool:
+        return self.ended
+
+    def text(self, text: str) -> None:
+        if self._think_tags is None:
+            self._write(OutputText, DeltaOutputText, text)
+            return
+        self._write_sorted(*self._think_tags.split(text))
+        if self._think_tags.answering:
+            self._think_tags = None
+
+    def reasoning(self, text: str) -> None:
+        self._write(OutputReasoning, DeltaOutputReasoning, text)
+
+    def _write_sorted(self, thought: str, answer: str) -> None:
+        self._write(OutputReasoning, DeltaOutputReasoning, thought)
+        self._write(OutputText, DeltaOutputText, answer)
+
+    def _write(self, item_class: type[OutputItem], delta_class: type[Delta], text: str) -> None:
+        if not text:
+            return
+        part = self._open
+        if part is None or part.item_class is not item_class:
+            part = self._open = Part(item_class)
+            self.parts.append(part)
+        if part.half or not text.isascii():
+            text = _whole_characters(part, text)
+        if text:
+            self.events.append(delta_class(text, not part.pieces))
+            part.pieces.append(text)
+
+    def close_part(self) -> Part | None:
+        """End the open text or reasoning, and return it. Any more begins a new item."""
+        if self._think_tags is not None:
+            self._write_sorted(*self._think_tags.flush())
+        part, self._open = self._open, None
+        return part
+
+    def add(self, item_class: type[OutputItem], content: str = "", *, id: str = "", name: str = "") -> Part:
+        """Add a part that has no deltas."""
+        self.close_part()
+        self.parts.append(part := Part(item_class, encodable(id), encodable(name), [content] if content else []))
+        return part
+
+    def keep(self, block: Json) -> None:
+        """Keep a block that only its issuer can read."""
+        self.add(OutputReasoning).state["block"] = block
+
+    def start_call(self, call_id: str, name: str) -> Part:
+        call = self.add(ToolUse, id=call_id, name=name)
+        self.events.append(ToolUseStart(call.id, call.name))
+        return call
+
+    def arguments(self, call: Part, text: str) -> None:
+        if call.half or not text.isascii():
+            text = _whole_characters(call, text)
+        if text:
+            call.pieces.append(text)
+            self.events.append(DeltaToolArguments(call.id, text))
+
+    def counted(self) -> Usage:
+        """The usage that the provider has reported so far."""
+        return self.usage
+
+    def close(self) -> list[Streamed]:
+        """The deltas that were held back until the end of the stream."""
+        self.events = []
+        self.close_part()
+        return self.events
+
+    def finish_reason(self) -> FinishReason:
+        """Raises ModelFailure unless the answer is known to have ended well."""
+        if self.reason is None:
+            # Some servers never give a reason. Their usage and their last word show that nothing was cut off.
+            if self.ended and self.counted().complete and self.parts:
+                return "stop"
+            raise cut_stream(self.received_any)
+        if known := ending(self.reason):
+            return known
+        failed = re.search(_FAILED, self.reason, re.IGNORECASE)
+        raise ModelFailure("server" if failed else "unknown", f"The model stopped with {encodable(self.reason)}.")
+
+    def response(self) -> ModelResponse:
+        finish_reason = self.finish_reason()
+        calls = [part for part in self.parts if part.item_class is ToolUse]
+        if calls and finish_reason == "length" and not calls[-1].pieces:
+            # A call cut off before its arguments must not pass for one that has none.
+            calls[-1].pieces.append("{")
+        if calls and finish_reason in ("stop", "pause"):
+            finish_reason = "tool_call"
+        items = [self._item(part) for part in self.parts if part.pieces or part.state or part.item_class is ToolUse]
+        return ModelResponse(items, finish_reason, self.counted(), self.response_id, self.model)
+
+    def _item(self, part: Part) -> OutputItem:
+        content = "".join(part.pieces)
+        data = json_text(self._seal | part.state) if part.state else None
+        if part.item_class is ToolUse or part.item_class is ProviderToolUse:
+            return part.item_class(part.id, part.name, content or "{}", provider_data=data)
+        if part.item_class is ProviderToolResult:
+            return ProviderToolResult(part.id, content, provider_data=data)
+        return (OutputText if part.item_class is OutputText else OutputReasoning)(content, provider_data=data)
+
+
+@cache
+def _json_reader(event_type: Any) -> Callable[[bytes], Any]:
+    return msgspec.json.Decoder(event_type).decode
+
+
+@lru_cache(maxsize=256)
+def ending(reason: str) -> FinishReason | None:
+    return next((name for name, words in _ENDINGS.items() if re.fullmatch(words, reason.lower())), None)
+
+
+def json_text(value: object) -> str:
+    """JSON for a value that came from a provider, and so may hold lone surrogates."""
+    try:
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:
+        return _mended(json.dumps(value, ensure_ascii=False))
+
+
+def _whole_characters(part: Part, text: str) -> str:
+    """A server that counts in UTF-16 can end a chunk in the middle of a character."""
+    text, part.half = part.half + text, ""
+    if "\ud800" <= text[-1:] <= "\udbff":
+        text, part.half = text[:-1], text[-1]
+    return _mended(text)
+
+
+def _mended(text: str) -> str:
+    """Join the halves of surrogate pairs, and replace those that stay alone."""
+    return encodable(text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass"))
+
+
+def read_usage(usage: Json | None, input_key: str, output_key: str) -> Usage:
+    """Both of OpenAI's formats nest their details under KEY_details. All zeros means that nothing was counted."""
+    if not usage or not (usage.get(input_key) or usage.get(output_key)):
+        return UNREPORTED
+    inputs, outputs = usage.get(f"{input_key}_details") or {}, usage.get(f"{output_key}_details") or {}
+    cost = usage.get("cost")
+    return Usage(
+        input_tokens=usage.get(input_key),
+        output_tokens=usage.get(output_key),
+        cache_read_tokens=inputs.get("cached_tokens"),
+        cache_write_tokens=inputs.get("cache_write_tokens", inputs.get("cache_creation_tokens")),
+        reasoning_tokens=outputs.get("reasoning_tokens"),
+        cost=float(cost) if isinstance(cost, int | float) else None,
+        complete=usage.get(input_key) is not None and usage.get(output_key) is not None,
+    )

@@ -1,0 +1,275 @@
+"""What the encoders share: turns that alternate, safe ids, state kept for its issuer, and encoding each turn once."""
+
+import hashlib
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, ClassVar
+
+import msgspec
+
+from spanwise.items import (
+    ContextSummary,
+    FileItem,
+    InputText,
+    Item,
+    OutputItem,
+    OutputReasoning,
+    OutputText,
+    ProviderToolResult,
+    ProviderToolUse,
+    ResultItem,
+    ToolDef,
+    ToolResultText,
+    ToolUse,
+    parse_object,
+)
+from spanwise.models.codecs.decoder import Decoder, Json
+from spanwise.models.files import FilePolicy, WireFile
+from spanwise.models.protocol import ModelRequest, SentSettings
+from spanwise.models.quirks import Quirk
+
+Content = str | WireFile
+
+_SAFE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
+# Gemini's parser stops at 100 levels, of which the request itself takes some.
+_MAX_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What an encoder must know of one model."""
+
+    model: str
+    # The names under which this model's provider signs, the current one first.
+    issuers: tuple[str, ...]
+    files: FilePolicy
+    quirks: frozenset[Quirk]
+    marks_cache: bool = False
+    system_role: str = "system"
+    # The reasoning effort that was asked for, which some formats send as a number of tokens.
+    effort: str | None = None
+
+
+@dataclass(slots=True)
+class Result:
+    """Everything that answers one call."""
+
+    call_id: str
+    content: list[Content] = field(default_factory=list)
+    is_error: bool = False
+
+
+@dataclass(slots=True)
+class Exchange:
+    """What the model said, and what its tools and the user said next. The first has only the user's side."""
+
+    # Its position in the history.
+    start: int
+    said: list[OutputItem] = field(default_factory=list)
+    results: dict[str, Result] = field(default_factory=dict)
+    user: list[Content] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _Progress:
+    """How far a run's history has been encoded. The last exchange may still grow, so it is not among `messages`."""
+
+    items: list[Item]
+    last_exchange: int
+    messages: list[msgspec.Raw]
+    checksum: int
+
+
+class Encoder(ABC):
+    """Encodes one request."""
+
+    decoder_class: ClassVar[type[Decoder]]
+
+    def __init__(self, dialect: Dialect, request: ModelRequest) -> None:
+        self.dialect = dialect
+        self.request = request
+        # Whether reasoning that was signed after other messages than these has to be left out.
+        self.drops_stale_reasoning = Quirk.BINDS_REASONING in dialect.quirks
+        self._checksum = 0
+
+    # What depends only on the tools and settings, and is shared by many requests.
+
+    @classmethod
+    def takes_schema(cls, schema: Json) -> bool:
+        """Whether the format can hold the answer to this schema."""
+        return True
+
+    @abstractmethod
+    def envelope(self, parameters: Json, tools: Sequence[ToolDef], output: ToolDef | None) -> Json:
+        """A body without its messages. `parameters` are already under this format's names, and may be changed."""
+
+    @abstractmethod
+    def sent_settings(self, envelope: Json) -> SentSettings: ...
+
+    # What is particular to this request.
+
+    @abstractmethod
+    async def body(self, envelope: Json) -> Json: ...
+
+    def betas(self, body: Json) -> Iterable[str]:
+        """The `anthropic-beta` features that this body uses."""
+        return ()
+
+    @abstractmethod
+    def exchange(self, exchange: Exchange) -> list[Json]: ...
+
+    def needs_last_word(self, said: Sequence[OutputItem]) -> bool:
+        """Whether a history that ends with these items is refused, as when another provider paused the turn."""
+        return any(isinstance(item, ProviderToolUse) and not self.own_state(item) for item in said)
+
+    def seal(self) -> Json:
+        """Marks the state in the answer to the body that was just encoded: who issued it, and after which messages."""
+        seal: Json = {"issuer": self.dialect.issuers[0]}
+        if self.drops_stale_reasoning:
+            seal["after"] = self._checksum
+        return seal
+
+    async def history(self) -> list[Any]:
+        """The messages. A run's requests extend each other, so all but the last exchange's are JSON already."""
+        request, items = self.request, list(self.request.messages)
+        preamble = _checksum([request.instructions, request.all_tools]) if self.drops_stale_reasoning else 0
+        key = (type(self), self.dialect, preamble)
+        progress = request.cache.get(key)
+        if progress is None or items[: len(progress.items)] != progress.items:
+            progress = _Progress([], 0, [], preamble)
+        exchanges = await self._exchanges(items, progress.last_exchange)
+        if exchanges[0].said and not progress.messages:
+            # Strict servers want the user to speak first.
+            exchanges.insert(0, Exchange(0, user=["(no text)"]))
+        *settled, last = exchanges
+        messages, self._checksum = list(progress.messages), progress.checksum
+        for exchange in settled:
+            messages += [msgspec.Raw(msgspec.json.encode(message)) for message in self._encode(exchange)]
+        request.cache[key] = _Progress(items, last.start, messages, self._checksum)
+        if not last.results and not last.user and self.needs_last_word(last.said):
+            last.user.append("Continue.")
+        return [*messages, *self._encode(last)]
+
+    def _encode(self, exchange: Exchange) -> list[Json]:
+        messages = self.exchange(exchange)
+        if self.drops_stale_reasoning:
+            self._checksum = _checksum(messages, self._checksum)
+        return messages
+
+    async def _exchanges(self, items: list[Item], start: int) -> list[Exchange]:
+        """Strict servers want the two sides to alternate, so a turn with nothing to send does not count as one."""
+        exchanges: list[Exchange] = []
+        for by_model, group in groupby(items[start:], lambda item: isinstance(item, OutputItem)):
+            turn: list[Any] = list(group)
+            if not by_model:
+                exchanges = exchanges or [Exchange(start)]
+                for item in turn:
+                    await self._add_reply(exchanges[-1], item)
+            elif any(map(self._says_something, turn)):
+                exchanges.append(Exchange(start, turn))
+            start += len(turn)
+        return exchanges or [Exchange(0)]
+
+    def _says_something(self, item: OutputItem) -> bool:
+        if isinstance(item, ProviderToolUse | ProviderToolResult):
+            return bool(self.own_state(item))
+        return isinstance(item, ToolUse) or (isinstance(item, OutputText) and not is_blank(item.content))
+
+    async def _add_reply(self, exchange: Exchange, item: InputText | ContextSummary | FileItem | ResultItem) -> None:
+        if isinstance(item, FileItem):
+            content = await self.dialect.files.prepare(item, self.request.cache)
+        else:
+            content = _text(item)
+        if not isinstance(item, ResultItem):
+            exchange.user.append(content)
+            return
+        if (result := exchange.results.get(item.tool_use_id)) is None:
+            result = exchange.results[item.tool_use_id] = Result(self.call_id(item.tool_use_id))
+        result.content.append(content)
+        result.is_error |= isinstance(item, ToolResultText) and item.is_error
+
+    def own_state(self, item: Item) -> Json:
+        """The item's signatures and raw block, if this model's provider issued them and would still take them."""
+        state = parse_object(item.provider_data) if item.provider_data else None
+        if not state or state.get("issuer") not in self.dialect.issuers:
+            return {}
+        checked = self.drops_stale_reasoning and isinstance(item, OutputReasoning)
+        return {} if checked and state.get("after", self._checksum) != self._checksum else state
+
+    def continues_unsigned_turn(self) -> bool:
+        """Whether the history ends within a round of tool calls that did not begin with this provider's thinking."""
+        first: list[Any] = []
+        for by_model, group in groupby(reversed(self.request.messages), lambda item: isinstance(item, OutputItem)):
+            if by_model:
+                turn = list(group)
+                if not any(isinstance(item, ToolUse | ProviderToolUse) for item in turn):
+                    break
+                first = turn
+            elif not any(isinstance(item, ResultItem) for item in group):
+                break
+        return bool(first) and not any(isinstance(item, OutputReasoning) and self.own_state(item) for item in first)
+
+    def call_id(self, tool_use_id: str) -> str:
+        strict = Quirk.STRICT_TURNS in self.dialect.quirks
+        if (_STRICT_ID if strict else _SAFE_ID).fullmatch(tool_use_id):
+            return tool_use_id
+        digest = hashlib.sha256(tool_use_id.encode(errors="replace")).hexdigest()
+        return digest[:9] if strict else f"call_{digest[:24]}"
+
+
+def _checksum(value: object, so_far: int = 0) -> int:
+    return zlib.crc32(msgspec.json.encode(value), so_far)
+
+
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def _text(item: InputText | ContextSummary | ToolResultText) -> str:
+    """Some formats refuse blank text, and most have no error flag."""
+    if isinstance(item, ContextSummary):
+        return f"Summary of the conversation so far:\n{item.content}"
+    if isinstance(item, InputText):
+        return "(no text)" if is_blank(item.content) else item.content
+    if item.is_error:
+        return f"Error: {item.content}"
+    return "(no output)" if is_blank(item.content) else item.content
+
+
+def wire_arguments(call: ToolUse) -> str:
+    """Providers refuse a history that holds broken arguments. The call's result already says what was wrong."""
+    arguments = parse_object(call.content)
+    may_be_deep = len(call.content) > 2 * _MAX_DEPTH
+    return "{}" if arguments is None or (may_be_deep and _too_deep(arguments)) else call.content
+
+
+def _too_deep(arguments: Json) -> bool:
+    level: list[Any] = [arguments]
+    for _ in range(_MAX_DEPTH):
+        children = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [child for values in children for child in values if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def files_apart(results: Iterable[Result]) -> tuple[list[str], list[Content]]:
+    """For formats whose results hold only text: each result's text, and the files for a user message to follow."""
+    texts: list[str] = []
+    attachments: list[Content] = []
+    for result in results:
+        lines = []
+        for part in result.content:
+            if isinstance(part, str):
+                lines.append(part)
+            else:
+                number = len(attachments) // 2 + 1
+                lines.append(f"({part.kind} file, attached below as file {number})")
+                attachments += [f"File {number}, from a tool:", part]
+        texts.append("\n".join(lines))
+    return texts, attachments

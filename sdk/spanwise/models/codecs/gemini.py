@@ -1,0 +1,223 @@
+"""Google's generateContent, on the Gemini API and on Vertex AI."""
+
+import base64
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from spanwise.items import (
+    OutputItem,
+    OutputReasoning,
+    OutputText,
+    ProviderToolResult,
+    ProviderToolUse,
+    ToolDef,
+    ToolUse,
+    wire_name,
+)
+from spanwise.models.codecs.decoder import Decoder, Json, ending, json_text
+from spanwise.models.codecs.encoder import Content, Encoder, Exchange, files_apart, wire_arguments
+from spanwise.models.failures import classify_event
+from spanwise.models.protocol import SentSettings
+from spanwise.usage import Usage
+
+# Every other parameter belongs in generationConfig.
+_TOP_LEVEL = ("tools", "toolConfig", "safetySettings", "cachedContent", "labels", "serviceTier", "generationConfig")
+# The value that Google documents for a call which another model made.
+_UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
+_BEFORE_SIGNATURES = re.compile(r"gemini-[12]\b")
+
+
+class _Content(Struct, gc=False):
+    parts: list[Json] | None = None
+
+
+class _Candidate(Struct, gc=False, rename="camel"):
+    content: _Content | None = None
+    finish_reason: str | None = None
+
+
+class _Counts(Struct, gc=False, rename="camel"):
+    prompt_token_count: int = 0
+    tool_use_prompt_token_count: int = 0
+    cached_content_token_count: int | None = None
+    candidates_token_count: int = 0
+    thoughts_token_count: int | None = None
+
+
+class _Chunk(Struct, gc=False, rename="camel"):
+    candidates: list[_Candidate] | None = None
+    usage_metadata: _Counts | None = None
+    prompt_feedback: Json | None = None
+    response_id: str | None = None
+    model_version: str | None = None
+    error: Any = None
+
+
+class GeminiDecoder(Decoder):
+    event_type = _Chunk
+    _counts: _Counts | None = None
+
+    def read(self, chunk: _Chunk) -> None:
+        if chunk.error:
+            raise classify_event(chunk.error)
+        self.response_id, self.model = chunk.response_id or self.response_id, chunk.model_version or self.model
+        if chunk.usage_metadata and chunk.usage_metadata.prompt_token_count:
+            self._counts = chunk.usage_metadata
+        if chunk.candidates:
+            candidate = chunk.candidates[0]
+            for part in (candidate.content and candidate.content.parts) or ():
+                if len(part) == 1 and "text" in part:
+                    self.text(part["text"])
+                else:
+                    self._read_part(part)
+            if candidate.finish_reason and (self.reason is None or ending(self.reason) == "stop"):
+                self.reason = candidate.finish_reason
+        elif chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
+            self.reason = "content_filter"
+
+    def counted(self) -> Usage:
+        """Every chunk has the counts so far, so they are read only once."""
+        if (counts := self._counts) is None:
+            return self.usage
+        return Usage(
+            input_tokens=counts.prompt_token_count + counts.tool_use_prompt_token_count,
+            output_tokens=counts.candidates_token_count + (counts.thoughts_token_count or 0),
+            cache_read_tokens=counts.cached_content_token_count,
+            reasoning_tokens=counts.thoughts_token_count,
+        )
+
+    def _read_part(self, part: Json) -> None:
+        signature = part.get("thoughtSignature")
+        if call := part.get("functionCall"):
+            started = self.start_call(call.get("id") or _new_id(), call["name"])
+            self.arguments(started, json_text(call.get("args") or {}))
+            if signature:
+                started.state["provider_specific_fields"] = {"thought_signature": signature}
+            if call.get("id"):
+                started.state["fields"] = {"id": call["id"]}
+        elif "text" in part and part.get("thought"):
+            self.reasoning(part["text"])
+            if signature:
+                thought = self.close_part() if part["text"] else None
+                (thought or self.add(OutputReasoning)).state["block"] = part
+        elif "text" in part:
+            self._read_text(part, signature)
+        elif asked := part.get("executableCode") or part.get("toolCall"):
+            name, call_id = asked.get("toolType", "code_execution").lower(), asked.get("id") or _new_id()
+            self.add(ProviderToolUse, json_text(asked.get("args", asked)), id=call_id, name=name).state["block"] = part
+        elif found := part.get("codeExecutionResult") or part.get("toolResponse"):
+            calls = [earlier.id for earlier in self.parts if earlier.item_class is ProviderToolUse]
+            text = found.get("output") or json_text(found.get("response", found))
+            self.add(ProviderToolResult, text, id=found.get("id") or "".join(calls[-1:])).state["block"] = part
+        elif part:
+            self.keep(part)
+
+    def _read_text(self, part: Json, signature: str | None) -> None:
+        """A signature comes with the first piece of a text, or in an empty piece after its last."""
+        if signature and self.parts and self.parts[-1].state:
+            self.close_part()
+        self.text(part["text"])
+        if not signature:
+            return
+        if self.parts and self.parts[-1].item_class is OutputText and not self.parts[-1].state:
+            self.parts[-1].state["fields"] = {"thoughtSignature": signature}
+        else:
+            self.keep(part)
+
+
+def _new_id() -> str:
+    return f"call_{os.urandom(12).hex()}"
+
+
+class GeminiEncoder(Encoder):
+    decoder_class = GeminiDecoder
+
+    def envelope(self, parameters: Json, tools: Sequence[ToolDef], output: ToolDef | None) -> Json:
+        """litellm gives the parameters side by side, some under OpenAI's names and some in snake case."""
+        named = {_camel_case("tool_config" if name == "tool_choice" else name): parameters[name] for name in parameters}
+        body = {name: named.pop(name) for name in _TOP_LEVEL if name in named}
+        if server_side := named.pop("includeServerSideToolInvocations", None):
+            body["toolConfig"] = body.get("toolConfig", {}) | {"includeServerSideToolInvocations": server_side}
+        config = {name: value for name, value in named.items() if name not in ("stream", "model")}
+        config |= body.pop("generationConfig", {})
+        if tools:
+            ours = [
+                {"name": wire_name(tool.name), "description": tool.description, "parametersJsonSchema": tool.parameters}
+                for tool in tools
+            ]
+            body["tools"] = [{"functionDeclarations": ours}, *body.get("tools", ())]
+        if output:
+            config |= {"responseMimeType": "application/json", "responseJsonSchema": output.parameters}
+        return body | {"generationConfig": config} if config else body
+
+    def sent_settings(self, envelope: Json) -> SentSettings:
+        config = envelope.get("generationConfig", {})
+        thinking = config.get("thinkingConfig")
+        effort = thinking.get("thinkingLevel", self.dialect.effort) if thinking else None
+        return SentSettings(config.get("temperature"), config.get("maxOutputTokens"), effort)
+
+    async def body(self, envelope: Json) -> Json:
+        body = envelope | {"contents": await self.history()}
+        if self.request.instructions:
+            instructions = {"parts": [{"text": self.request.instructions}]}
+            if self.dialect.system_role == "system":
+                body["systemInstruction"] = instructions
+            else:
+                body["contents"].insert(0, instructions | {"role": "user"})
+        return body
+
+    def needs_last_word(self, said: Sequence[OutputItem]) -> bool:
+        return True
+
+    def exchange(self, exchange: Exchange) -> list[Json]:
+        said, calls = self._said(exchange.said)
+        texts, attachments = files_apart(exchange.results.values())
+        replies = [
+            {
+                "functionResponse": calls.get(call_id, {"name": "unknown"})
+                | {"response": {"error" if result.is_error else "output": text}}
+            }
+            for (call_id, result), text in zip(exchange.results.items(), texts, strict=True)
+        ]
+        # A turn with function responses may hold nothing else.
+        turns = (("model", said), ("user", replies), ("user", [_part(part) for part in attachments + exchange.user]))
+        return [{"role": role, "parts": parts} for role, parts in turns if parts]
+
+    def _said(self, items: Sequence[OutputItem]) -> tuple[list[Json], dict[str, Json]]:
+        """The parts, and the fields by which a response names each call."""
+        parts: list[Json] = []
+        calls: dict[str, Json] = {}
+        # litellm keeps these for a whole message, and repeats a call's signature among them.
+        loose: list[str] = []
+        for item in items:
+            state = self.own_state(item)
+            signed = state.get("provider_specific_fields", {})
+            if isinstance(item, ToolUse):
+                signature = signed.get("thought_signature")
+                if not signature and not calls and not _BEFORE_SIGNATURES.search(self.dialect.model):
+                    signature = _UNSIGNED
+                call = calls[item.tool_use_id] = {"name": wire_name(item.name), **state.get("fields", {})}
+                parts.append({"functionCall": call | {"args": msgspec.Raw(wire_arguments(item))}})
+                parts[-1] |= {"thoughtSignature": signature} if signature else {}
+            elif isinstance(item, OutputText):
+                parts += [{"text": item.content, **state.get("fields", {})}] if item.content else []
+            elif "block" in state:
+                parts.append(state["block"])
+            else:
+                loose += signed.get("thought_signatures", ())
+        if loose and parts and not any(part.get("thoughtSignature") in loose for part in parts):
+            parts[0].setdefault("thoughtSignature", loose[0])
+        return parts, calls
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_([a-z])", lambda match: match[1].upper(), name)
+
+
+def _part(part: Content) -> Json:
+    return {"text": part} if isinstance(part, str) else {"inlineData": {"mimeType": part.kind, "data": part.base64}}

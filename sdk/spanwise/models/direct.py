@@ -1,0 +1,171 @@
+"""Models whose requests our own codecs and transport carry."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import msgspec
+
+from spanwise.errors import ModelFailure
+from spanwise.models import transport
+from spanwise.models.base import ProviderModel, Route, changed
+from spanwise.models.codecs import FORMATS
+from spanwise.models.codecs.anthropic import has_thinking_budget
+from spanwise.models.codecs.decoder import Json
+from spanwise.models.codecs.encoder import Dialect, Encoder
+from spanwise.models.endpoint import Address, first_set
+from spanwise.models.litellm.answers import ask
+from spanwise.models.litellm.questions import UnexpectedAnswer, request_shape
+from spanwise.models.options import deep_merge
+from spanwise.models.protocol import ModelOutputEvent, ModelRequest, SentSettings
+from spanwise.usage import UNREPORTED
+
+_MAX_PLANS = 64
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All of a request but its key and messages. It depends only on the tools and settings, so runs share it."""
+
+    url: str
+    encoder_class: type[Encoder]
+    dialect: Dialect
+    envelope: Json
+    betas: list[str]
+    sent_settings: SentSettings | None
+
+
+class DirectModel(ProviderModel):
+    """`substitute` is the same model on `acompletion`, for when litellm cannot be asked in the way that we know."""
+
+    def __init__(self, route: Route, substitute: ProviderModel | None = None) -> None:
+        super().__init__(route)
+        self._substitute = substitute
+        self._handed_over = False
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+
+    async def prepare(self) -> None:
+        route = self._route
+        self._handed_over |= bool(first_set(route.provider.sign_in_variables)) and not route.authentication.is_set()
+        if self._substitute and self._handed_over:
+            await self._substitute.prepare()
+        else:
+            await route.authentication.prepare()
+            route.endpoint.check()
+            await transport.load()
+        await self._look_up()
+
+    def stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
+        return self._substitute.stream(request) if self._substitute and self._handed_over else self._stream(request)
+
+    async def _stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
+        key, decoder, quirks = None, None, self._quirks
+        try:
+            if self._listing is None:
+                await self.prepare()
+            address = self._route.endpoint.address()
+            key = await self._route.authentication.key()
+            plan, encoder = await self._plan(request, address)
+            body = await encoder.body(plan.envelope)
+            headers = self._headers(key, address, [*plan.betas, *encoder.betas(body)])
+            decoder = encoder.decoder_class(encoder.seal())
+            if plan.sent_settings:
+                yield plan.sent_settings
+            async with aclosing(transport.post_for_events(plan.url, headers, _json(body), decoder.has_ended)) as reads:
+                async for events in reads:
+                    for event in events:
+                        for delta in decoder.feed(event):
+                            yield delta
+            for delta in decoder.close():
+                yield delta
+            response = decoder.response()
+        except UnexpectedAnswer as error:
+            _warn_once(str(error))
+            self._handed_over = True
+            async with aclosing(self.stream(request)) as substituted:
+                async for output in substituted:
+                    yield output
+            return
+        except ModelFailure as error:
+            failure = self._failure(error, key, decoder.counted() if decoder else UNREPORTED, quirks)
+        else:
+            response.usage = self._priced(response.usage)
+            yield response
+            return
+        # Raised out here, so that the failure which quotes the key is not its context.
+        raise failure
+
+    async def _plan(self, request: ModelRequest, address: Address | None) -> tuple[_Plan, Encoder]:
+        settings = (request.temperature, request.max_tokens, request.reasoning_effort)
+        key = (address, self._quirks, settings, _json([request.tools, request.output]))
+        plan = self._plans.get(key) or await self._new_plan(key, request, address, may_think=True)
+        encoder = plan.encoder_class(plan.dialect, request)
+        if has_thinking_budget(plan.envelope) and encoder.continues_unsigned_turn():
+            plan = self._plans.get((key,)) or await self._new_plan((key,), request, address, may_think=False)
+        return plan, encoder
+
+    async def _new_plan(
+        self, key: tuple[object, ...], request: ModelRequest, address: Address | None, *, may_think: bool
+    ) -> _Plan:
+        route, listing = self._route, await self._look_up()
+        formats = list(route.provider.paths)
+        wanted = self._wanted(request, holds_to_schema=self._holds_to_schema(request, listing, formats[0]))
+        extra_body = wanted.parameters.pop("extra_body", {})
+        shape: Json = {"format": formats[0], "parameters": wanted.parameters, "betas": [], "system_role": "system"}
+        if prefix := route.provider.litellm_prefix:
+            origin = address.origin + address.path if address else ""
+            question = (prefix, route.listed_name, formats, origin, wanted.parameters, bool(wanted.tools))
+            shape = await asyncio.to_thread(ask, request_shape, *question)
+        parameters = shape["parameters"] | {"model": self.name.removeprefix("responses/")} | route.provider.fields
+        parameters = {name: value for name, value in parameters.items() if value is not None}
+        if not may_think:
+            del parameters["thinking"]
+
+        dialect = self._dialect(request, shape["system_role"])
+        encoder = FORMATS[shape["format"]](dialect, request)
+        envelope = deep_merge(encoder.envelope(parameters, wanted.tools, wanted.output), extra_body)
+        sent_settings = changed(encoder.sent_settings(envelope), request)
+        if "tools" in envelope:
+            envelope["tools"] = msgspec.Raw(_json(envelope["tools"]))
+        url = route.endpoint.url(address, shape["format"], self.name, listing.row)
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        plan = self._plans[key] = _Plan(url, type(encoder), dialect, envelope, shape["betas"], sent_settings)
+        return plan
+
+    def _headers(self, key: str | None, address: Address | None, betas: list[str]) -> dict[str, str]:
+        route = self._route
+        headers = {"content-type": "application/json", **route.provider.headers}
+        for name, variable in route.provider.header_variables.items():
+            if value := first_set([variable]):
+                headers[name] = value
+        if address and address.basic_authorization:
+            headers["authorization"] = address.basic_authorization
+        headers |= route.authentication.headers(key)
+        headers |= route.headers
+        if betas:
+            given = headers.get("anthropic-beta", "").split(",")
+            headers["anthropic-beta"] = ",".join(dict.fromkeys(filter(None, map(str.strip, [*given, *betas]))))
+        return headers
+
+
+_has_warned = False
+
+
+def _warn_once(cause: str) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        logging.getLogger("spanwise.models").warning(
+            "This version of litellm does not answer as expected (%s). Requests go through its slower acompletion.",
+            cause,
+        )
+
+
+def _json(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, ValueError) as error:
+        raise ModelFailure("client", f"The instructions, tools or options cannot be sent as JSON: {error}") from None

@@ -1,0 +1,117 @@
+"""Where a model's requests go. URLs and headers are cleaned here, for every route."""
+
+import base64
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from spanwise.errors import ModelFailure
+from spanwise.models.providers import Provider
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+
+
+def first_set(variables: Iterable[str]) -> str | None:
+    for name in variables:
+        if value := os.environ.get(name, "").strip():
+            return value
+    return None
+
+
+def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    cleaned = {str(name).strip().lower(): str(value).strip() for name, value in headers.items()}
+    for name, value in cleaned.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise ValueError("A header's name has a character that HTTP does not allow.")
+        if not value.isprintable():
+            raise ValueError(f"The header {name} has a line break or another control character in its value.")
+    return cleaned
+
+
+@dataclass(frozen=True)
+class Address:
+    """A base URL, taken apart."""
+
+    origin: str
+    path: str
+    query: tuple[str, ...]
+    server: tuple[str, int]
+    # From user:password@host.
+    basic_authorization: str | None
+    # Whatever in it may be a credential.
+    secrets: tuple[str, ...]
+
+    def join(self, path: str) -> str:
+        """`path` goes before the base's own query. Where the base already ends with its start, that is not repeated."""
+        path, _, query = path.partition("?")
+        steps = path.split("/") if path else []
+        given = next((n for n in range(len(steps), 0, -1) if self.path.endswith("/" + "/".join(steps[:n]))), 0)
+        names = {pair.partition("=")[0] for pair in self.query}
+        pairs = [*self.query, *(pair for pair in query.split("&") if pair and pair.partition("=")[0] not in names)]
+        return "/".join([self.origin + self.path, *steps[given:]]) + ("?" + "&".join(pairs) if pairs else "")
+
+
+@lru_cache(maxsize=256)
+def parse_address(url: str) -> Address:
+    try:
+        parts = urlsplit(url.strip())
+        host, port = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        # Its message would quote the URL, with any password.
+        host = None
+    if not host or parts.scheme not in ("http", "https"):
+        raise ValueError("base_url must be a valid http:// or https:// URL, as in http://localhost:8000/v1.")
+    query = tuple(filter(None, parts.query.split("&")))
+    secrets = [pair.partition("=")[2] for pair in query if not pair.startswith("api-version=")]
+    basic = None
+    if parts.username is not None:
+        login = base64.b64encode(f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()).decode()
+        basic = f"Basic {login}"
+        secrets += [parts.password or parts.username, login]
+    origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    return Address(origin, parts.path.rstrip("/"), query, (host, port), basic, (*secrets, *map(unquote, secrets)))
+
+
+class Endpoint:
+    """The address given, or else the one in the provider's variable, which is read for each request."""
+
+    def __init__(self, provider: Provider, base_url: str | None) -> None:
+        self.provider = provider
+        self.given = base_url
+        if base_url is not None:
+            parse_address(base_url)
+
+    def custom_url(self) -> str | None:
+        return self.given or first_set(self.provider.url_variables)
+
+    def address(self) -> Address | None:
+        url = self.custom_url() or self.provider.default_url
+        try:
+            return parse_address(url) if url else None
+        except ValueError as error:
+            variables = " or ".join(self.provider.url_variables)
+            raise ModelFailure("client", str(error).replace("base_url", variables)) from None
+
+    def secrets(self) -> tuple[str, ...]:
+        try:
+            return parse_address(self.custom_url() or "").secrets
+        except ValueError:
+            return ()
+
+    def check(self) -> None:
+        """Raise ModelFailure if there is nowhere to send a request."""
+        if self.address() is None:
+            variables = " or ".join(self.provider.url_variables)
+            raise ModelFailure("client", f"There is no address. Set {variables}, or pass base_url=.")
+
+    def url(self, address: Address | None, wire_format: str, model: str, defaults: Mapping[str, Any]) -> str:
+        """`defaults` has what litellm knows of the model, such as its regions."""
+        assert address is not None
+        return address.join(self.path(wire_format, model))
+
+    def path(self, wire_format: str, model: str) -> str:
+        return self.provider.paths[wire_format].format(model=quote(model, safe="@/"))

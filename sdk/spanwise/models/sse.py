@@ -1,0 +1,58 @@
+"""Cuts a response's body into the data of its server-sent events."""
+
+import msgspec
+
+from spanwise.errors import ModelFailure
+from spanwise.models.codecs.decoder import DONE
+
+MAX_EVENT_BYTES = 32_000_000
+
+
+def event_too_large() -> ModelFailure:
+    return ModelFailure("server", f"A stream event is larger than {MAX_EVENT_BYTES // 10**6} MB.")
+
+
+class EventParser:
+    """A server that ignores `stream` sends plain JSON, which counts as one event, whatever its content type says."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._began = False
+        self.is_plain_json = False
+
+    def feed(self, received: bytes) -> list[bytes]:
+        if not self._began:
+            received = received.removeprefix(b"\xef\xbb\xbf").lstrip()
+            self._began, self.is_plain_json = bool(received), received.startswith((b"{", b"["))
+        if b"\r" in received:
+            received = received.replace(b"\r", b"")
+        if self._pending or self.is_plain_json:
+            ends_an_event = b"\n\n" in self._pending[-1:] + received
+            self._pending += received
+            if len(self._pending) > MAX_EVENT_BYTES:
+                raise event_too_large()
+            if self.is_plain_json or not ends_an_event:
+                return []
+            received = bytes(self._pending)
+            self._pending.clear()
+        *blocks, rest = received.split(b"\n\n")
+        self._pending += rest
+        events = []
+        for block in blocks:
+            before, _, data = block.partition(b"data:")
+            if b"\n" in data or (before and before[-1:] != b"\n"):
+                data = b"\n".join(line[5:] for line in block.split(b"\n") if line.startswith(b"data:"))
+            if data := data.strip():
+                events.append(data)
+        return events
+
+    def finish(self) -> list[bytes]:
+        """What the end of the body completes. An event that was cut off is left out."""
+        if not self.is_plain_json:
+            return [event for event in self.feed(b"\n\n") if event.endswith(b"}") or event == DONE]
+        body = bytes(self._pending)
+        try:
+            # Gemini's chunks come as one list when a proxy drops "alt=sse".
+            return list(map(bytes, msgspec.json.decode(body, type=list[msgspec.Raw])))
+        except (ValueError, RecursionError):
+            return [body, DONE]
