@@ -245,3 +245,19 @@ async def test_a_server_finishes_its_request_and_sends_what_an_outage_held(serve
         assert "Done." in response.result().text and process.wait(60) == SERVERS[server]
     assert_each_once(receiver.spans, 8)
     assert not cancelled(receiver.spans)
+
+
+def test_under_gevent_a_signal_that_interrupts_the_sending_loses_nothing(tmp_path):
+    code = """
+        from spanwise.tracing import directory
+        def interrupted(spans, encode=directory.encode_line):
+            directory.encode_line = encode
+            os.kill(os.getpid(), signal.SIGTERM)
+            return encode(spans)
+        directory.encode_line = interrupted
+        configure_tracing(directory='traces')
+        hanging.run_sync('Go.')
+    """
+    with running(code, tmp_path, first="from gevent import monkey; monkey.patch_all()") as process:
+        assert process.communicate(timeout=60)[1] == "" and process.returncode == -signal.SIGTERM
+    assert len(read_spans(tmp_path / "traces")) == 5

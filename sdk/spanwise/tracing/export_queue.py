@@ -19,6 +19,7 @@ from spanwise.tracing.losses import LossReport
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan, Span
 
+EXPORT_THREAD = "spanwise-export"
 INTERVAL = 0.2
 MAX_BATCH_BYTES = 3_000_000
 MAX_QUEUED_BYTES = 512_000_000
@@ -71,7 +72,7 @@ class ExportQueue:
     def _start_thread(self) -> None:
         with self._lock:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="spanwise-export", daemon=True)
+                self._thread = threading.Thread(target=self._work, name=EXPORT_THREAD, daemon=True)
                 self._thread.start()
 
     def on_start(self, span: "Span", parent_context: context.Context | None = None) -> None:

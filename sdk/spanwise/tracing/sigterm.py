@@ -11,6 +11,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from spanwise.tracing.export_queue import EXPORT_THREAD
+
 # Docker kills a container ten seconds after its SIGTERM.
 INIT_PROCESS_GRACE = 5.0
 _LOCK_WAIT = 1.0
@@ -91,6 +93,9 @@ class SigtermGuard:
         self.uninstall()
         ended = threading.Event()
         _thread.start_new_thread(self._terminate, (ended,))
+        if threading.current_thread().name == EXPORT_THREAD:
+            # Under gevent any thread can be the one that is interrupted, and this one has the sending to do.
+            return
         # The application stands still, as if it were already dead, unless it has to move on to let go of a lock.
         with suppress(AssertionError):  # gevent refuses to wait inside its event loop.
             if ended.wait(_LOCK_WAIT):
