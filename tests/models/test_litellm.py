@@ -8,8 +8,8 @@ import pytest
 
 from spanwise import Agent, InputText, Usage
 from spanwise.models import ModelRequest, litellm_model
-from spanwise.models.catalogue import look_up
 from spanwise.models.litellm.loader import litellm
+from spanwise.models.litellm.table import LitellmTable
 from tests.models.routes import KEY, make_model
 from tests.support.checks import collect, run_python
 from tests.support.server import Raw
@@ -136,7 +136,7 @@ async def test_every_listed_price_is_summed_as_litellm_sums_it(prefix):
     ]
     checked = 0
     for name in (name.removeprefix(f"{prefix}/") for name in names):
-        listing = look_up(prefix, name)
+        listing = LitellmTable(prefix).listing(name)
         for given in (1000, 150_000, 300_000) if listing.prices else ():
             read, written = (300 * bool(price) for price in (listing.prices.cache_read, listing.prices.cache_write))
             counts = {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}

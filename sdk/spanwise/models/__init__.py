@@ -1,13 +1,13 @@
 """Models: the protocol, the providers' factories, and the retry strategy."""
 
 from spanwise.errors import ModelFailure
-from spanwise.models.catalogue import model_info
 from spanwise.models.factories import (
     anthropic_model,
     azure_model,
     chat_completions_model,
     gemini_model,
     litellm_model,
+    model_info,
     openai_model,
     openrouter_model,
     resolve_model,

@@ -10,7 +10,7 @@ from typing import Any
 from spanwise.errors import ModelFailure
 from spanwise.items import ToolDef, encodable
 from spanwise.models.authentication import ApiKey, without_secrets
-from spanwise.models.catalogue import Listing, look_up, openrouter_info
+from spanwise.models.catalogue import Catalogue, Listing
 from spanwise.models.codecs import FORMATS
 from spanwise.models.codecs.decoder import Json
 from spanwise.models.codecs.encoder import Dialect
@@ -35,6 +35,7 @@ class Route:
     name: str
     endpoint: Endpoint
     authentication: ApiKey
+    catalogue: Catalogue
     files: FilePolicy
     headers: Mapping[str, str]
     options: Mapping[str, Any]
@@ -84,10 +85,7 @@ class ProviderModel(ABC):
     async def info(self) -> ModelInfo:
         route, listed = self._route, None
         if route.context_window is None or route.prices is None:
-            if route.provider.listed_by == "openrouter":
-                listed = await asyncio.to_thread(openrouter_info, self.name, route.endpoint.address())
-            else:
-                listed = (await self._look_up()).info
+            listed = (await self._look_up()).info or await asyncio.to_thread(route.catalogue.info, route.listed_name)
         listed = listed or ModelInfo()
         window = route.context_window or listed.context_window
         return ModelInfo(window, listed.max_output_tokens, route.prices or listed.prices)
@@ -105,12 +103,7 @@ class ProviderModel(ABC):
 
     async def _look_up(self) -> Listing:
         if self._listing is None:
-            route = self._route
-            if route.provider.listed_by == "litellm":
-                asked = (route.provider.litellm_prefix, route.listed_name, route.options.get("service_tier"))
-                self._listing = await asyncio.to_thread(look_up, *asked)
-            else:
-                self._listing = Listing({})
+            self._listing = await asyncio.to_thread(self._route.catalogue.listing, self._route.listed_name)
         return self._listing
 
     def _dialect(self, request: ModelRequest, system_role: str = "system") -> Dialect:

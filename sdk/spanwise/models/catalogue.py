@@ -7,11 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from spanwise.models.endpoint import Address, Endpoint
+from spanwise.models.endpoint import Endpoint
 from spanwise.models.info import MILLION, ModelInfo, Prices
-from spanwise.models.litellm.answers import ask
-from spanwise.models.litellm.questions import table_row
-from spanwise.models.providers import OPENROUTER
 from spanwise.usage import Usage
 
 _PRICE_COLUMNS = (
@@ -21,34 +18,8 @@ _PRICE_COLUMNS = (
     "cache_creation_input_token_cost",
 )
 _LONG_PROMPT = re.compile(r"input_cost_per_token(_above_(\d+)k_tokens)")
-# For some other providers, such as Ollama, litellm asks the server, so its answer must not be remembered.
-_FIXED_ROWS = ("openai", "azure", "anthropic", "gemini", "vertex_ai")
 _LIST_SECONDS = 3600
 _UNREACHABLE_SECONDS = 60
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """The provider and model of "provider:model" or "provider/model". The provider is "" if there is none."""
-    match = re.match(r"([\w-]+)[:/](.+)", name)
-    return (match[1], match[2]) if match else ("", name)
-
-
-def model_info(name: str) -> ModelInfo | None:
-    """A model's limits and prices, as in `model_info("openai:gpt-4.1-mini")`. None if unknown or unreachable.
-
-    They come from litellm's table, or from OpenRouter's own list for its models. It blocks, since it may have to import
-    litellm or make a request.
-    """
-    provider, model = split_name(name)
-    if provider == "openrouter":
-        return openrouter_info(model, Endpoint(OPENROUTER, None).address())
-    return look_up("vertex_ai" if provider == "vertex" else provider, model).info
-
-
-def look_up(prefix: str, model: str, service_tier: object = None) -> "Listing":
-    """It blocks."""
-    route = f"{prefix}/{model.removeprefix('responses/')}".lstrip("/")
-    return Listing(ask(table_row, route) if prefix in _FIXED_ROWS else table_row(route), service_tier)
 
 
 class Listing:
@@ -94,21 +65,37 @@ def _per_million(*per_token: Any) -> Prices | None:
     return None if None in values[:2] or min(values[:2]) < 0 else Prices(*values)
 
 
+class Catalogue:
+    """Knows no model. Both methods may block."""
+
+    def listing(self, model: str) -> Listing:
+        return Listing({})
+
+    def info(self, model: str) -> ModelInfo | None:
+        return self.listing(model).info
+
+
 _lists: dict[str, tuple[float, dict[str, ModelInfo]]] = {}
 _list_lock = threading.Lock()
 
 
-def openrouter_info(model: str, address: Address | None) -> ModelInfo | None:
-    """It blocks."""
-    assert address is not None
-    url = address.join("models")
-    with _list_lock:
-        expires, models = _lists.get(url, (0.0, {}))
-        if time.monotonic() >= expires:
-            fetched = _fetch_list(url)
-            models = fetched or models
-            _lists[url] = (time.monotonic() + (_LIST_SECONDS if fetched else _UNREACHABLE_SECONDS), models)
-    return models.get(model) or models.get(model.partition(":")[0])
+class OpenRouterList(Catalogue):
+    """Requests never wait for it, since OpenRouter reports their cost itself."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def info(self, model: str) -> ModelInfo | None:
+        address = self._endpoint.address()
+        assert address is not None
+        url = address.join("models")
+        with _list_lock:
+            expires, models = _lists.get(url, (0.0, {}))
+            if time.monotonic() >= expires:
+                fetched = _fetch_list(url)
+                models = fetched or models
+                _lists[url] = (time.monotonic() + (_LIST_SECONDS if fetched else _UNREACHABLE_SECONDS), models)
+        return models.get(model) or models.get(model.partition(":")[0])
 
 
 def _fetch_list(url: str) -> dict[str, ModelInfo]:

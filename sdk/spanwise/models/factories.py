@@ -1,5 +1,6 @@
 """The factories, which put a model together, and the "provider:model" shorthands."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,12 +9,13 @@ from spanwise.models import providers
 from spanwise.models.authentication import ApiKey, KeySource
 from spanwise.models.azure import ENTRA_OPTIONS, AzureEndpoint
 from spanwise.models.base import Route
-from spanwise.models.catalogue import split_name
+from spanwise.models.catalogue import Catalogue, OpenRouterList
 from spanwise.models.direct import DirectModel
 from spanwise.models.endpoint import Endpoint, clean_headers
 from spanwise.models.files import FilePolicy
-from spanwise.models.info import Prices
+from spanwise.models.info import ModelInfo, Prices
 from spanwise.models.litellm.completion import GENERIC_PREFIXES, LitellmModel
+from spanwise.models.litellm.table import LitellmTable
 from spanwise.models.options import check_options
 from spanwise.models.protocol import Model
 from spanwise.models.providers import Provider
@@ -46,10 +48,16 @@ def _route(
     for option, count in (("context_window", context_window), ("max_concurrency", max_concurrency)):
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"{option} must be a whole number, at least 1, or None.")
+    endpoint, catalogue = Endpoint(provider, base_url), Catalogue()
+    if provider.listed_by == "litellm":
+        catalogue = LitellmTable(provider.litellm_prefix, options.get("service_tier"))
+    elif provider.listed_by == "openrouter":
+        catalogue = OpenRouterList(endpoint)
     return Route(
         provider=provider,
         name=name,
-        endpoint=Endpoint(provider, base_url),
+        endpoint=endpoint,
+        catalogue=catalogue,
         authentication=ApiKey(provider, api_key),
         files=FilePolicy(provider.accepted_files, provider.fetches_images, allow_private_urls),
         headers=clean_headers(headers),
@@ -181,7 +189,7 @@ def litellm_model(model: str, **options: Any) -> Model:
 
     The options are those of `openai_model`, and litellm's own, such as `aws_region_name`.
     """
-    prefix, name = split_name(model)
+    prefix, name = _split_name(model)
     if not prefix:
         raise ValueError(f'The model "{model}" names no provider. Write it as in "openai:gpt-4.1-mini".')
     other = Provider(
@@ -241,3 +249,21 @@ def resolve_model(model: str | Model, **options: Any) -> Model:
     if name and provider in _SHORTHANDS:
         return _SHORTHANDS[provider](name, **options)
     return litellm_model(model, **options)
+
+
+def model_info(name: str) -> ModelInfo | None:
+    """A model's limits and prices, as in `model_info("openai:gpt-4.1-mini")`. None if unknown or unreachable.
+
+    They come from litellm's table, or from OpenRouter's own list for its models. It blocks, since it may have to import
+    litellm or make a request.
+    """
+    provider, model = _split_name(name)
+    if provider == "openrouter":
+        return OpenRouterList(Endpoint(providers.OPENROUTER, None)).info(model)
+    return LitellmTable("vertex_ai" if provider == "vertex" else provider).info(model)
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    """The provider and model of "provider:model" or "provider/model". The provider is "" if there is none."""
+    match = re.match(r"([\w-]+)[:/](.+)", name)
+    return (match[1], match[2]) if match else ("", name)
