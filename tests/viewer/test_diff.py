@@ -98,7 +98,9 @@ def test_a_change_deep_in_a_long_line_is_shown(save):
 
 
 def test_without_content_it_says_that_only_steps_were_compared(save):
-    assert "steps only" in run("diff", save(trip(capture=False)), save(trip(answer="Other."))).stdout
+    output = run("diff", save(trip(capture=False)), save(trip(answer="Other."))).stdout
+    assert "names and outcomes only for 8 steps without content" in output
+    assert "Same behaviour" not in output
 
 
 def test_choosing_traces_in_one_file(save):

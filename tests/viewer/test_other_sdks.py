@@ -58,11 +58,11 @@ def test_conversation_reads_in_order_with_nothing_repeated(path):
     assert [line for line in coordinator.splitlines() if line.startswith("**")] == [
         "**Instructions**",
         "**User**",
-        "**Call** `ask_researcher`",
+        "**Call** `ask_researcher` `turn 1`",
         "**Call** `get_weather`",
         "**Result** `ask_researcher`",
         "**Result** `get_weather`",
-        "**Assistant**",
+        "**Assistant** `turn 2`",
     ]
     assert "\nFly TP123 and stay at Hotel Água (€120/night). Sunny, 21 °C ☀️\n" in coordinator
 

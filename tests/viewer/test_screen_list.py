@@ -74,7 +74,7 @@ async def test_the_cause_is_one_key_from_the_list_and_the_mouse_opens_too(three)
     async with viewing(three) as viewer:
         await viewer.shows("3 traces", "breaker")
         await viewer.press("j", "e")
-        await viewer.selects("● mini ✗ auth")
+        await viewer.selects("● mini #1 ✗ auth")
         await viewer.shows("Root cause", "in app.py")
         await viewer.press("escape")
         await viewer.selects("breaker")
@@ -184,4 +184,4 @@ async def test_a_narrow_diff_still_says_what_it_could_not_compare(save):
     async with viewing(save(trip(capture=False)), save(greeting(at=5000)), size=(80, 24)) as viewer:
         await viewer.shows("planner", "greeter")
         await viewer.press("d", "j", "d")
-        await viewer.shows("First divergence", "steps only, since a trace has no content")
+        await viewer.shows("First divergence", "names and outcomes only for 1 step")

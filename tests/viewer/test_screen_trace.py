@@ -20,7 +20,7 @@ async def viewer(save):
 
 
 async def test_kinds_and_trouble_are_told_apart_without_colour(viewer):
-    await viewer.shows("◆ planner", "● large ✗ rate_limit", "● mini ↪ fallback", "■ weather ∥ ✗", "» user")
+    await viewer.shows("◆ planner", "● large #1 ✗ rate_limit", "● mini #1 ↪ fallback", "■ weather ∥ ✗", "» user")
     assert viewer.selected.split()[2:6] == ["1.00s", "440", "660", "$0.0066"]
 
 
@@ -169,7 +169,7 @@ async def test_a_small_screen_says_how_many_findings_there_are(save):
 
 async def test_no_color_leaves_the_terminals_own_colours_and_reverses_the_selection(save, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
-    async with viewing(save(trip())) as viewer:
+    async with viewing(save(trip()), size=(120, 80)) as viewer:
         await viewer.shows("Costliest")
         strips = viewer.app.screen._compositor.render_strips()
         styles = [segment.style for strip in strips for segment in strip if segment.style]

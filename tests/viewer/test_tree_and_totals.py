@@ -36,13 +36,13 @@ def test_the_printed_tree(save):
     assert lines[1] == "planner · recovered · 1.00s · 660 tokens · $0.0066"
     assert lines[4:13] == [
         "━━━━━━━━━━━━━━━━━━━━   1.00s     660  $0.0066  agent planner",
-        "━                       50ms                   ├ model large ✗ rate_limit: it broke",
-        " ━━━                   140ms     110  $0.0011  ├ model mini ↪ fallback",
+        "━                       50ms                   ├ model large #1 ✗ rate_limit: it broke",
+        " ━━━                   140ms     110  $0.0011  ├ model mini #1 ↪ fallback",
         '    ━━━━━━━━━━━━       600ms     220  $0.0022  ├ tool ask_scout ∥ {"input": "Find hotels."}',
         "    ━━━━━━━━━━━━       570ms     220  $0.0022  │ └ agent scout",
-        "    ━━                  80ms      55  $0.0006  │   ├ model mini",
+        "    ━━                  80ms      55  $0.0006  │   ├ model mini #1",
         '      ━━━━━━━━         400ms                   │   ├ tool search {"q": "hotels"}',
-        "              ━━        90ms     165  $0.0016  │   └ model mini",
+        "              ━━        90ms     165  $0.0016  │   └ model mini #2",
         "    ━━                  90ms                   ├ tool weather ∥ ✗ TimeoutError: it broke",
     ]
 
@@ -97,7 +97,7 @@ def test_any_shape_shows_each_span_once_and_conserves_tokens(save):
         total = 3 * len(recording.named("model"))
         assert sum(span["own"].get("input_tokens", 0) for span in spans) == total
         assert sum(span["subtree"].get("input_tokens", 0) for span in spans if not span["depth"]) == total
-        assert "Same behaviour" in run("diff", path, path).stdout
+        run("diff", path, path, status=0)
         assert "# Trace of" in run("export", path, "--format", "markdown").stdout
 
 

@@ -3,19 +3,27 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
 from agent_trace import text
+from agent_trace.analysis.conversation import Conversations
 from agent_trace.analysis.diff import Diff
 from agent_trace.analysis.replay import fixture
+from agent_trace.analysis.runs import Run
+from agent_trace.analysis.selection import Selection
 from agent_trace.analysis.totals import Totals
 from agent_trace.analysis.tree import Tree
+from agent_trace.nodes import Node
+from agent_trace.pages import detail, transcripts
+from agent_trace.pages.blocks import Block
 from agent_trace.reports import documents, markdown, plain
+from agent_trace.sources.files import TRACE_FILE
 from agent_trace.sources.loader import DEFAULT_DIRECTORY, Loader
 from agent_trace.sources.store import Store, newest_ids
 from agent_trace.spans import Kind, Trace, ViewerError
@@ -66,6 +74,9 @@ def _source_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 _trace_option = click.option("--trace", metavar="ID", help="One trace: the start of its id, or 'last'.")
+_where_option = click.option(
+    "--where", metavar="FILTER", multiple=True, help="Only the traces that pass, such as 'status:error since:1h'."
+)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -89,23 +100,49 @@ def _load(loader: Loader) -> Store:
     return store
 
 
+class _Chosen:
+    """The traces that the common options ask for, oldest first."""
+
+    def __init__(self, trace: str | None, where: Sequence[str], **source: Any) -> None:
+        self._selection = Selection(" ".join(where))
+        self.store = _load(_loader(**source, trace=trace))
+        self._only_last = (trace or "").lower() == "last"
+        self._candidates = self.store.select(None if self._only_last else trace)
+
+    def traces(self) -> Iterator[Trace]:
+        found = self._selection.traces(self._candidates, self._only_last)
+        if first := next(found, None):
+            return chain([first], found)
+        click.echo("No trace matches the filter.", err=True)
+        return iter(())
+
+    def at_least_one(self) -> list[Trace]:
+        if traces := list(self._selection.traces(self._candidates, self._only_last)):
+            return traces
+        raise ViewerError("no trace matches the filter")
+
+    def brief_trees(self) -> Iterator[Tree]:
+        return map(self._selection.brief_tree, self.traces())
+
+
 def _print(lines: Iterable[str]) -> None:
     for line in lines:
         sys.stdout.buffer.write(text.printable(line).rstrip(" ").encode() + b"\n")
     sys.stdout.buffer.flush()
 
 
-def _only(traces: list[Trace], how_to_choose: str) -> Tree:
+def _only(traces: list[Trace], how_to_choose: str = "--trace ID or --trace last") -> Trace:
     if len(traces) > 1:
         raise ViewerError(
             f"found {len(traces)} traces; choose one with {how_to_choose}. The newest: {newest_ids(traces)}"
         )
-    return Tree(traces[0])
+    return traces[0]
 
 
 @main.command()
 @_source_options
 @_trace_option
+@_where_option
 @click.option(
     "--listen",
     type=click.IntRange(0, 65535),
@@ -113,25 +150,26 @@ def _only(traces: list[Trace], how_to_choose: str) -> Tree:
     flag_value=4318,
     metavar="[PORT]",
     help="Receive OTLP over HTTP on PORT (4318) and over gRPC on the port below. "
-    "Spans are saved in the first directory given, or in .traces.",
+    "What arrives is saved in the first directory given, which may be new, or in .traces.",
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--theme", type=click.Choice(["dark", "light"]), default="dark", envvar="AGENT_TRACE_THEME")
 @click.pass_context
-def view(ctx: click.Context, /, listen: int | None, host: str, theme: str, **source: Any) -> None:
+def view(ctx: click.Context, /, listen: int | None, host: str, theme: str, where: Sequence[str], **source: Any) -> None:
     """Open the viewer and follow new spans (the default command).
 
     When the output is not a terminal, prints the tree instead; with --listen, only receives.
     """
     if listen is None and not sys.stdout.isatty():
-        ctx.invoke(tree, **source)
+        ctx.invoke(tree, where=where, **source)
         return
+    Selection(" ".join(where))  # a bad filter is refused before the screen opens
     with ExitStack() as stack:
         listening = ""
         if listen is not None:
             from agent_trace.sources.receiver import Receiver
 
-            directory = next(filter(os.path.isdir, source["paths"]), DEFAULT_DIRECTORY)
+            directory = next(filter(_can_receive, source["paths"]), DEFAULT_DIRECTORY)
             source["paths"] = list(dict.fromkeys([*source["paths"], directory]))
             listening = stack.enter_context(Receiver(Path(directory), host, listen, max(listen - 1, 0))).address
             if not sys.stdout.isatty():
@@ -146,39 +184,108 @@ def view(ctx: click.Context, /, listen: int | None, host: str, theme: str, **sou
             os.dup2(os.open(os.ctermid(), os.O_RDONLY), 0)  # the spans came down the pipe; keys come from here
         from agent_trace.ui.app import ViewerApp
 
-        app = ViewerApp(loader, theme, listening, source["trace"])
+        app = ViewerApp(loader, theme, listening, source["trace"], " ".join(where))
         app.run()
         ctx.exit(app.return_code or 0)
+
+
+def _can_receive(path: str) -> bool:
+    """A directory, or a name that is free for one."""
+    is_free = path != "-" and not os.path.lexists(path) and not TRACE_FILE.fullmatch(Path(path).name)
+    return is_free or os.path.isdir(path)
+
+
+@main.command("list")
+@_source_options
+@_trace_option
+@_where_option
+@_json_option
+def list_traces(as_json: bool, **options: Any) -> None:
+    """Print one row for each trace, oldest first.
+
+    With --json, each has the fields of `show --json`, with long texts and lists cut.
+    """
+    chosen = _Chosen(**options)
+    if as_json:
+        _print(documents.array_lines(documents.listed_run_document(Run(trace)) for trace in chosen.traces()))
+    else:
+        _print(plain.list_lines(chosen.brief_trees()))
 
 
 @main.command()
 @_source_options
 @_trace_option
+@_where_option
+@_json_option
+@click.option("--span", metavar="ID", help="One span: the start of its id, which `tree --ids` prints.")
+@click.option("--conversation", is_flag=True, help="Every run of the trace's conversation, as one transcript.")
+def show(as_json: bool, span: str | None, conversation: bool, **options: Any) -> None:
+    """Print all that was said in one trace, or all of one span."""
+    if span is not None and conversation:
+        raise click.UsageError("give --span or --conversation, not both")
+    chosen = _Chosen(**options)
+    traces = chosen.at_least_one()
+    # A filter such as `conversation:ID` matches all of its runs.
+    is_one_conversation = conversation and len({each.conversation or each for each in traces}) == 1
+    trace = traces[0] if is_one_conversation else _only(traces)
+    if conversation:
+        runs = chosen.store.runs_with(trace)
+        as_documents = documents.array_lines(documents.run_document(Run(each)) for each in runs)
+        _print(as_documents if as_json else plain.page_lines(transcripts.conversation(runs)))
+    elif span is not None:
+        conversations = Conversations(Tree(trace))
+        node = _span(conversations.tree, span)
+        pages = chain(detail.overview(conversations, node), [Block()], detail.attributes(conversations, node))
+        _print([text.to_json(documents.span_document(conversations, node))] if as_json else plain.page_lines(pages))
+    elif as_json:
+        _print([text.to_json(documents.run_document(Run(trace)))])
+    else:
+        whole = Tree(trace)
+        _print(chain(plain.heading_lines(whole), plain.page_lines(transcripts.whole_trace(Conversations(whole)))))
+
+
+def _span(tree: Tree, wanted: str) -> Node:
+    prefix = wanted.lower().removeprefix("0x")
+    if prefix in tree.by_id:
+        return tree.by_id[prefix]
+    found = [node for span_id, node in tree.by_id.items() if span_id.startswith(prefix) and not node.inferred]
+    if len(found) != 1:
+        problem = f"{len(found)} span ids start" if found else "no span id starts"
+        raise ViewerError(f"{problem} with {wanted!r} in trace {tree.trace.trace_id}. `tree --ids` lists them.")
+    return found[0]
+
+
+@main.command()
+@_source_options
+@_trace_option
+@_where_option
 @_json_option
 @click.option("--messages/--no-messages", default=True, help="Show message spans (the default).")
 @click.option("--wrappers", is_flag=True, help="Show frameworks' wrapper spans.")
-def tree(trace: str | None, as_json: bool, messages: bool, wrappers: bool, **source: Any) -> None:
+@click.option("--ids", is_flag=True, help="Show each span's id.")
+def tree(as_json: bool, messages: bool, wrappers: bool, ids: bool, **options: Any) -> None:
     """Print each trace's spans and findings."""
-    trees = map(Tree, _load(_loader(**source, trace=trace)).select(trace))
+    trees = map(Tree, _Chosen(**options).traces())
     if as_json:
         _print(documents.array_lines(map(documents.tree_document, trees)))
         return
     hidden = {kind for kind, shown in ((Kind.MESSAGE, messages), (Kind.WRAPPER, wrappers)) if not shown}
     for number, each in enumerate(trees):
         _print([""] * bool(number))
-        _print(plain.tree_lines(each, hidden))
+        _print(plain.tree_lines(each, hidden, ids))
 
 
 @main.command()
 @_source_options
 @_trace_option
+@_where_option
 @_json_option
-def stats(trace: str | None, as_json: bool, **source: Any) -> None:
+def stats(as_json: bool, **options: Any) -> None:
     """Print totals, and totals by agent, model and tool."""
-    store = _load(_loader(**source, trace=trace))
-    totals = Totals(map(Tree, store.select(trace)))
+    chosen = _Chosen(**options)
+    totals = Totals(chosen.brief_trees())
     _print(
-        [text.to_json(documents.stats_document(totals, store.skipped_records))]
+        [text.to_json(documents.stats_document(totals, chosen.store.skipped_records))]
         if as_json
         else plain.stats_lines(totals)
     )
@@ -198,7 +305,7 @@ def diff(before: str, after: str, as_json: bool) -> None:
     for name in (before, after):
         path, _, wanted = name.rpartition("@") if "@" in name and not os.path.exists(name) else (name, "", "")
         stores[path] = stores.get(path) or _load(_loader([path or DEFAULT_DIRECTORY]))
-        trees.append(_only(stores[path].select(wanted or None), f"{path}@ID or {path}@last"))
+        trees.append(Tree(_only(stores[path].select(wanted or None), f"{path}@ID or {path}@last")))
     compared = Diff(*trees)
     _print([text.to_json(documents.diff_document(compared))] if as_json else plain.diff_lines(compared))
     sys.exit(1 if compared.differences else 0)
@@ -207,12 +314,13 @@ def diff(before: str, after: str, as_json: bool) -> None:
 @main.command()
 @_source_options
 @_trace_option
+@_where_option
 @click.option("--format", "layout", type=click.Choice(["otlp", "markdown", "replay"], False), required=True)
-def export(trace: str | None, layout: str, **source: Any) -> None:
+def export(layout: str, **options: Any) -> None:
     """Write traces as OTLP JSON lines, Markdown or a replay fixture."""
-    traces = _load(_loader(**source, trace=trace)).select(trace)
+    traces = _Chosen(**options).at_least_one()
     if layout == "replay":
-        _print([text.to_json(fixture(_only(traces, "--trace ID or --trace last")))])
+        _print([text.to_json(fixture(Tree(_only(traces))))])
     elif layout == "markdown":
         _print(line for each in traces for line in markdown.markdown_lines(Tree(each)))
     else:

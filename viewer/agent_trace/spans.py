@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import astuple
 
 Attributes = dict[str, Any]
 STATUS_ERROR = 2
 SECOND = 1_000_000_000
 # How deeply a value may nest. What walks values is recursive, and this keeps it well within the stack.
 MAX_DEPTH = 100
+SIZE_BITS = 32
 
 
 class ViewerError(Exception):
@@ -22,36 +26,43 @@ class Kind(StrEnum):
     AGENT = "agent"
     MODEL = "model"
     TOOL = "tool"
+    RETRIEVAL = "retrieval"
     MESSAGE = "message"
     LOG = "log"
     BACKOFF = "backoff"
+    WAIT = "wait"
     WRAPPER = "wrapper"
     OTHER = "span"
     MISSING = "missing"
 
 
-class Scalar(Struct, rename="camel", frozen=True, gc=False):
-    string_value: str | None = None
-    int_value: str | int | float | None = None
-    double_value: float | str | None = None
-    bool_value: bool | None = None
-
-    def get(self) -> Any:
-        """An integer may still be a string, as OTLP spells it."""
-        return self.string_value or self.bool_value or (self.double_value if self.int_value is None else self.int_value)
-
-
-class Attribute(Struct, frozen=True, gc=False):
-    """An attribute as the index sees it: in OTLP's shape, hashable, and empty if it is an array or a map."""
+class Attribute(Struct, gc=False):
+    """An attribute as the index sees it. Its value is still OTLP JSON, since few are ever decoded."""
 
     key: str = ""
-    value: Scalar | None = None
+    value: Raw = Raw(b"null")
 
 
 class Event(Struct):
+    """A span event, or a log record, which also has a body and a severity."""
+
     name: str
     time: int
     attributes: Attributes
+    body: Any = None
+    severity: str = ""
+
+
+class LogData(Struct):
+    """Everything recorded in a log record."""
+
+    trace_id: str
+    span_id: str
+    event: Event
+    severity_number: int = 0
+    resource: Attributes = {}
+    scope_name: str = ""
+    scope_version: str = ""
 
 
 class Link(Struct):
@@ -86,7 +97,10 @@ class SpanData(Struct):
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """What was reported; None where nothing was. Cache counts are part of input, and reasoning part of output."""
+    """What was reported; None where nothing was. Cache counts are part of input, and reasoning part of output.
+
+    Costs are in US dollars. `estimated_cost` covers only calls for which the trace has no `cost`.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -94,23 +108,24 @@ class Usage(Struct, frozen=True, gc=False):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
     cost: float | None = None
+    estimated_cost: float | None = None
 
     @property
     def tokens(self) -> int | None:
+        """Input and output together."""
         tokens: int | None = _plus(self.input_tokens, self.output_tokens)
         return tokens
+
+    @property
+    def spent(self) -> float | None:
+        """The reported and the estimated cost together."""
+        spent: float | None = _plus(self.cost, self.estimated_cost)
+        return spent
 
     def __add__(self, other: Usage) -> Usage:
         if self is NO_USAGE or other is NO_USAGE:
             return other if self is NO_USAGE else self
-        return Usage(
-            _plus(self.input_tokens, other.input_tokens),
-            _plus(self.output_tokens, other.output_tokens),
-            _plus(self.cache_read_tokens, other.cache_read_tokens),
-            _plus(self.cache_write_tokens, other.cache_write_tokens),
-            _plus(self.reasoning_tokens, other.reasoning_tokens),
-            _plus(self.cost, other.cost),
-        )
+        return Usage(*map(_plus, astuple(self), astuple(other)))
 
 
 def _plus(left: Any, right: Any) -> Any:
@@ -120,6 +135,20 @@ def _plus(left: Any, right: Any) -> Any:
 NO_USAGE = Usage()
 
 
+def combined(usages: Sequence[Usage], how: Callable[[list[Any]], Any] = sum) -> Usage:
+    """Each field's sum, or `how` of its values. For many usages this is much faster than adding them in turn."""
+    columns = ([each for each in column if each is not None] for column in zip(*map(astuple, usages), strict=True))
+    usage = Usage(*[how(column) if column else None for column in columns])
+    return NO_USAGE if usage == NO_USAGE else usage
+
+
+class Gap(Struct, frozen=True):
+    """A reason to doubt a total. `leaves_out` is false when the viewer could correct for it."""
+
+    text: str
+    leaves_out: bool = True
+
+
 class Facts(Struct, frozen=True, gc=False):
     """What a span is, in any dialect. Spans that are alike share one instance."""
 
@@ -127,26 +156,45 @@ class Facts(Struct, frozen=True, gc=False):
     name: str
     label: str
     agent: str = ""
+    model: str = ""
+    provider: str = ""
     error_type: str = ""
-    reason: str = ""
-    cancelled: bool = False
-    from_spanwise: bool = False
-    message_index: int | None = None
-    discarded: bool = False
     retries: int = 0
+    handoff: str = ""  # the agent that this call passes the run to
+    names_active_agent: bool = False  # `agent` holds even where the agent span above has another name
+    unread: str = ""  # `tokens` or `content`, if it seems to have them under names that no dialect knows
+    gap: Gap | None = None
+    # Mends the tree around this span's `Node`, and returns the node that it added, if any.
+    reshape: Callable[[Any], Any] | None = None
+    # Only spanwise records the rest.
+    from_spanwise: bool = False
+    reason: str = ""
+    turn: int = 0
+    cancelled: bool = False
+    message_index: int | None = None
+    from_history: bool = False
+    discarded: bool = False
     decision: str = ""
     skipped_models: bool = False
+    stored_result: bool = False
+    missing_agent: str = ""
+    failed_check: str = ""
 
 
 class Origin(Protocol):
-    """Where a span's bytes lie."""
+    """Where the bytes of a span or a log record lie."""
 
     @property
     def last_written(self) -> int: ...
 
-    def raw(self, span: Span) -> bytes: ...
+    @property
+    def resource(self) -> Attributes: ...
+
+    def raw(self, place: Span | Log) -> bytes: ...
 
     def read(self, span: Span) -> SpanData: ...
+
+    def read_log(self, log: Log) -> LogData | None: ...
 
 
 class Span(Struct, gc=False):
@@ -158,8 +206,15 @@ class Span(Struct, gc=False):
     facts: Facts
     usage: Usage = NO_USAGE
     origin: Origin | None = None
-    offset: int = 0
-    size: int = 0
+    extent: int = 0  # its offset and size as one number, which takes half the memory of two
+
+    @property
+    def offset(self) -> int:
+        return self.extent >> SIZE_BITS
+
+    @property
+    def size(self) -> int:
+        return self.extent & (1 << SIZE_BITS) - 1
 
     @property
     def last_written(self) -> int:
@@ -169,21 +224,61 @@ class Span(Struct, gc=False):
         return self.origin.read(self) if self.origin else SpanData(span_id=self.span_id, name=self.facts.name)
 
 
+class Log(Struct, gc=False):
+    """A log record in the index. Those that were written in one request share a `batch`."""
+
+    event_name: str
+    batch: object
+    origin: Origin
+    offset: int
+    size: int
+
+
+# A trace's log records by span id. Those of the trace as a whole are under "".
+Logs = dict[str, list[Log]]
+
+
 class Trace:
     """The spans that share a trace id. One thread adds to it while others read, so readers copy what they iterate."""
 
-    __slots__ = ("conversations", "spans", "start", "trace_id", "version")
+    __slots__ = ("_conversation_start", "conversations", "logs", "spans", "start", "trace_id", "version")
 
-    def __init__(self, trace_id: str, first: Span) -> None:
+    def __init__(self, trace_id: str, first: Span, logs: Logs | None) -> None:
         self.trace_id = trace_id
         self.spans = {first.span_id: first}
-        self.conversations: set[str] = set()
-        self.start = first.start
+        self.logs = logs
+        self.conversations: tuple[str, ...] = ()
+        self.start = self._conversation_start = first.start
         self.version = 0
 
-    def add(self, span: Span) -> None:
-        if span.end or not (known := self.spans.get(span.span_id)) or not known.end:
-            self.spans[span.span_id] = span
-            if span.start < self.start:
-                self.start = span.start
-            self.version += 1
+    @property
+    def conversation(self) -> str:
+        """That of the earliest span to name one, since some SDKs give each sub-agent a conversation of its own."""
+        return self.conversations[0] if self.conversations else ""
+
+    def join(self, conversation: str, start: int) -> None:
+        if not self.conversations or start < self._conversation_start:
+            self._conversation_start = start
+            self.conversations = tuple(dict.fromkeys((conversation, *self.conversations)))
+        elif conversation not in self.conversations:
+            self.conversations += (conversation,)
+
+    def read(self, span: Span) -> SpanData:
+        """A span whose events include its log records."""
+        data = span.read()
+        if self.logs and (logs := self.logs.get(span.span_id)):
+            data.events = sorted(data.events + [log.event for log in read_logs(logs)], key=attrgetter("time"))
+        return data
+
+    def all_logs(self) -> list[Log]:
+        return [log for logs in list((self.logs or {}).values()) for log in logs]
+
+
+def read_logs(logs: Sequence[Log]) -> list[LogData]:
+    """Oldest first. A record that came again in another request counts once; equal records in one request all count."""
+    batches: dict[str, object] = {}
+    found = []
+    for log in logs:
+        if (data := log.origin.read_log(log)) and batches.setdefault(repr(data), log.batch) is log.batch:
+            found.append(data)
+    return sorted(found, key=attrgetter("event.time"))

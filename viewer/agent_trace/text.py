@@ -1,11 +1,12 @@
 """Turning values into text that is safe for a terminal."""
 
+import ast
 import json
 import re
 from datetime import datetime
 from typing import Any
 
-from agent_trace.spans import MAX_DEPTH, SECOND
+from agent_trace.spans import MAX_DEPTH, SECOND, Usage
 
 # Controls, bidirectional overrides and lone surrogates: all that could drive a terminal or disguise text.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,7 +25,10 @@ def one_line(text: str, limit: int = 200) -> str:
 
 def to_json(value: Any, indent: int | None = 2) -> str:
     """JSON that keeps non-ASCII text readable and escapes what `printable` would."""
-    text = json.dumps(value, indent=indent, ensure_ascii=False, default=repr)
+    try:
+        text = json.dumps(value, indent=indent, ensure_ascii=False, default=repr, allow_nan=False)
+    except ValueError:  # JSON has no NaN or Infinity, so they become strings
+        return to_json(json.loads(json.dumps(value, default=repr), parse_constant=str), indent)
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
@@ -37,6 +41,16 @@ def parsed(value: Any) -> Any:
             return value
         return value if _is_too_deep(document) else document
     return value
+
+
+def parsed_python(value: Any) -> Any:
+    """Like `parsed`, but also for a dict or a list as Python prints it."""
+    if (document := parsed(value)) is not value or not isinstance(value, str) or value[:1] not in ("{", "["):
+        return document
+    try:
+        return parsed(json.dumps(ast.literal_eval(value), default=repr))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
 
 
 def _is_too_deep(document: Any) -> bool:
@@ -82,12 +96,17 @@ def count(number: int | None) -> str:
     return f"{number / 1e3:.1f}k" if number < 999_950 else f"{number / 1e6:.1f}M"
 
 
-def dollars(cost: float | None) -> str:
-    if cost is None:
+def dollars(amount: float | None) -> str:
+    if amount is None:
         return ""
-    if 0 < cost < 0.00005:
+    if 0 < amount < 0.00005:
         return "<$.0001"
-    return f"${cost:.4f}" if cost < 1 else f"${cost:,.2f}"
+    return f"${amount:.4f}" if amount < 1 else f"${amount:,.2f}"
+
+
+def cost(usage: Usage) -> str:
+    """With a tilde when any of it is an estimate."""
+    return "~" * (usage.estimated_cost is not None) + dollars(usage.spent)
 
 
 def clock(nanoseconds: int, layout: str = "%Y-%m-%d %H:%M:%S") -> str:

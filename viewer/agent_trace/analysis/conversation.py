@@ -1,7 +1,8 @@
-"""What was said in a trace: whole requests, what each turn added, tool results and transcripts."""
+"""What was said in a trace: whole requests, what each turn added, and tool calls with their results."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, islice, repeat
 from operator import attrgetter
@@ -11,29 +12,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_trace import text
-from agent_trace.analysis.tree import Node, Tree
+from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content
-from agent_trace.dialects.content import Exchange, Listing, ToolCall
-from agent_trace.dialects.items import INSTRUCTIONS, Item, canonical
+from agent_trace.dialects.content import Exchange, ToolCall
+from agent_trace.dialects.items import Item, canonical
+from agent_trace.dialects.sdks import spanwise
+from agent_trace.dialects.sdks.spanwise import Listing
+from agent_trace.nodes import Node
 from agent_trace.spans import Kind, SpanData
 
 NOT_RECORDED = Item("not_recorded", "This message's span is not in the trace.")
 HOW_TO_CAPTURE = (
-    "Content was not captured. Switch it on with configure_tracing(capture_content=True) in spanwise, or set "
-    "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY, and run again."
+    "No content was recorded. Switch it on with configure_tracing(capture_content=True) in spanwise, or set "
+    "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY. If your SDK sends it as log records, open those too."
 )
-SPEAKERS = {
-    "input_text": "user",
-    "input_file": "user file",
-    "output_text": "assistant",
-    "output_reasoning": "reasoning",
-    "context_summary": "summary of earlier turns",
-    "tool_use": "call",
-    "provider_tool_use": "provider's call",
-    "provider_tool_result": "provider's result",
-    "tool_result_text": "result",
-    "tool_result_file": "result file",
-}
 
 
 class _Messages(Sequence[Item]):
@@ -88,10 +80,10 @@ class Conversations:
         self._answered_calls = lru_cache(maxsize=8)(self._match_tools)
 
     def _data(self, node: Node) -> SpanData:
-        return node.span.read()
+        return self.tree.trace.read(node.span)
 
     def _message(self, node: Node) -> Item | None:
-        return content.message(self.data(node))
+        return spanwise.message(self.data(node))
 
     def prepare(self) -> None:
         """Build the lookup tables now, so that no later question has to."""
@@ -116,6 +108,15 @@ class Conversations:
         """An agent's own spans of one kind, in start order."""
         return self._members.get((agent, kind), [])
 
+    def message_spans(self, agent: Node | None) -> Collection[Node]:
+        """A spanwise agent's history in order, if content was captured."""
+        return self._indexed.get(agent, {}).values()
+
+    def last_active(self, agent: Node) -> str:
+        """The name of the agent that had the run when it ended."""
+        calls = self.members(agent, Kind.MODEL)
+        return spanwise.answered_by(self.data(agent)) or (calls[-1].agent_name if calls else agent.label)
+
     def _last_call_index(self, node: Node) -> int:
         calls = self.members(node.agent, Kind.MODEL)
         index = bisect_right(calls, node.start, key=attrgetter("start")) - 1
@@ -138,13 +139,13 @@ class Conversations:
     def holder(self, call: Node, attribute: str) -> SpanData | None:
         """The span that holds a call's instructions or tool definitions; None if it is not in the trace."""
         data = self.data(call)
-        if holder_id := content.holder_id(data, attribute):
+        if holder_id := spanwise.holder_id(data, attribute):
             holder = self.tree.by_id.get(holder_id)
             return self.data(holder) if holder else None
         return data
 
     def _read_listing(self, call: Node) -> Listing | None:
-        return content.request_listing(self.data(call))
+        return spanwise.request_listing(self.data(call))
 
     def _request(self, call: Node) -> list[Node | None]:
         """A request's message spans, gathered backwards through the requests that it continues. None is a lost one."""
@@ -162,16 +163,28 @@ class Conversations:
 
     def _exchange(self, call: Node) -> Exchange:
         if self._listing(call) is None:
-            return content.exchange(self.data(call))
+            own = content.exchange(self.data(call))
+            if not call.twin:
+                return own
+            other = content.exchange(self.data(call.twin))
+            return Exchange(
+                own.instructions or other.instructions,
+                own.tools or other.tools,
+                own.request or other.request,
+                own.response or other.response,
+            )
         request = _Messages(self._request(call), self.message)
-        instructions = self.holder(call, content.SYSTEM_INSTRUCTIONS)
-        tools = self.holder(call, content.TOOL_DEFINITIONS)
+        instructions = self.holder(call, spanwise.SYSTEM_INSTRUCTIONS)
+        tools = self.holder(call, spanwise.TOOL_DEFINITIONS)
         return Exchange(
             content.instructions(instructions) if instructions else None,
             content.tool_definitions(tools) if tools else None,
             request,
             self._child_items(call),
         )
+
+    def finish_reason(self, call: Node) -> str:
+        return content.finish_reason(self.data(call)) or content.finish_reason(self.data(call.twin or call))
 
     def turn(self, call: Node) -> Turn:
         index = self._last_call_index(call)
@@ -180,9 +193,14 @@ class Conversations:
         return Turn(now, before, _shared_items(before, now.request) if before else 0)
 
     def arguments(self, tool: Node) -> str | None:
+        """From the tool's own span if they are there, which is quicker than finding the call that it answers."""
+        recorded = self._recorded_arguments(tool)
+        return self.tool_call(tool).arguments if recorded is None else recorded
+
+    def _recorded_arguments(self, tool: Node) -> str | None:
         data = self.data(tool)
         call = content.tool_call(data)
-        if content.was_cut(data, content.TOOL_ARGUMENTS):
+        if spanwise.was_cut(data, spanwise.TOOL_ARGUMENTS):
             messages = self.members(tool.agent, Kind.MESSAGE)
             earlier = map(
                 messages.__getitem__, reversed(range(bisect_right(messages, tool.start, key=attrgetter("start"))))
@@ -195,81 +213,75 @@ class Conversations:
         """A tool's call in full, with its result as the model saw it."""
         call = content.tool_call(self.data(tool))
         if tool.span.facts.from_spanwise:
-            return ToolCall(call.tool_use_id, self.arguments(tool), self._child_items(tool) or call.result)
-        index = self._last_call_index(tool)
+            return ToolCall(call.tool_use_id, self._recorded_arguments(tool), self._child_items(tool) or call.result)
+        index, failed = self._last_call_index(tool), tool.span.failed
         if index >= 0 and (answered := self._answered_calls(tool.agent, index).get(tool)):
             use, seen = answered
-            call = ToolCall(use.tool_use_id, use.content, seen or call.result)
-        failed = tool.span.failed
+            failed = failed or any(item.is_error for item in call.result)
+            # Without content capture, some SDKs still list the calls and results, but empty.
+            result = [item for item in seen if item.content or call.result] or call.result
+            call = ToolCall(use.tool_use_id, use.content or call.arguments, result)
         result = [replace(item, tool_use_id=call.tool_use_id, is_error=item.is_error or failed) for item in call.result]
         return ToolCall(call.tool_use_id, call.arguments, result)
 
+    def tools_after(self, agent: Node | None, index: int) -> list[Node]:
+        """Those that started between an agent's model call of this index and its next."""
+        calls, tools = self.members(agent, Kind.MODEL), self.members(agent, Kind.TOOL)
+        bounds = [bisect_right(tools, call.start - 1, key=attrgetter("start")) for call in calls[index : index + 2]]
+        return tools[bounds[0] : bounds[1] if len(bounds) > 1 else None]
+
     def _match_tools(self, agent: Node | None, index: int) -> dict[Node, tuple[Item, list[Item]]]:
         """Pair the tool spans after a model call with the calls that it made, and the results in the next request."""
-        calls, tools = self.members(agent, Kind.MODEL), self.members(agent, Kind.TOOL)
+        calls = self.members(agent, Kind.MODEL)
         following = calls[index + 1 : index + 2]
-        low = bisect_right(tools, calls[index].start - 1, key=attrgetter("start"))
-        high = bisect_right(tools, following[0].start - 1, key=attrgetter("start")) if following else len(tools)
         uses = [item for item in self.exchange(calls[index]).response if item.type == "tool_use"]
         results = [item for call in following for item in self.turn(call).new_items if item.is_result]
         matched = {}
-        for tool in tools[low:high]:
+        for tool in self.tools_after(agent, index):
             call = content.tool_call(self.data(tool))
-            named = [use for use in uses if use.name == tool.label]
+            named = [use for use in uses if _simplified(use.name) == _simplified(tool.label)]
             candidates = [use for use in uses if use.tool_use_id == call.tool_use_id != ""]
             candidates += [use for use in named if canonical(use.content) == canonical(call.arguments or "")]
             if use := next(iter(candidates or named), None):
                 uses.remove(use)
-                matched[tool] = use, [item for item in results if item.tool_use_id == use.tool_use_id]
+                matched[tool] = use, [item for item in results if item.tool_use_id == use.tool_use_id != ""]
         return matched
 
-    def transcript(self, agent: Node | None) -> Iterator[Item]:
-        """Everything said in one agent run, each item once. None stands for the calls outside any agent."""
-        calls = self.members(agent, Kind.MODEL)
-        if messages := self._indexed.get(agent):
-            if calls and (instructions := self.exchange(calls[0]).instructions):
-                yield Item(INSTRUCTIONS, instructions)
-            yield from filter(None, map(self.message, messages.values()))
-            return
-        said = False
-        for call in calls:
-            turn = self.turn(call)
-            if turn.new_instructions:
-                yield Item(INSTRUCTIONS, turn.new_instructions)
-            yield from turn.new_items + turn.exchange.response
-            said = said or bool(turn.exchange.request or turn.exchange.response)
-        if said:
-            for tool in self.members(agent, Kind.TOOL):
-                if tool.start >= calls[-1].start:
-                    yield from self.tool_call(tool).result
-        elif agent:
-            own = content.exchange(self.data(agent))
-            yield from (*own.request, *own.response)
+    def why_sent_back(self, node: Node) -> str:
+        check = spanwise.failed_check(node.span.facts)
+        return ": ".join(filter(None, (check, spanwise.answer_problem(self.data(node)))))
 
-    def first_input(self, agent: Node | None) -> str:
-        """What the user asked in this run, rather than in the history before it."""
-        sources = [agent] if agent else []
-        for node in sources + self.members(agent, Kind.MODEL)[:1]:
-            request = content.exchange(self.data(node)).request
-            if asked := next((item.content for item in reversed(request) if item.type == "input_text"), ""):
-                return asked
-        return content.plain_input_output(self.data(agent or self.tree.tops[0]))[0]
-
-    def trace_input(self) -> str:
-        agent = next((node for node in self.tree.nodes if node.kind is Kind.AGENT), None)
-        return text.one_line(self.first_input(agent))
+    def provider_calls(self, call: Node) -> list[str]:
+        """What a spanwise model had its provider's own tools do, such as a search."""
+        uses = (self.message(child) for child in call.children if child.label == "provider_tool_use")
+        return [f"{use.name} {text.pretty(use.content, indent=None)}" if use else "a tool" for use in uses]
 
     def _preview(self, node: Node) -> str:
         """A few words on a span, for its row in the tree."""
         if node.span.failed:
-            failure = content.failure(self.data(node))
-            return text.one_line(": ".join(filter(None, (failure.type.rpartition(".")[2], failure.message))))
+            return content.failure(self.data(node)).headline
         if node.kind is Kind.TOOL:
-            return text.one_line(text.pretty(content.tool_call(self.data(node)).arguments or "", indent=None))
-        if node.kind is Kind.MESSAGE and (item := content.message(self.data(node))):
+            return text.one_line(text.pretty(self._previewed_arguments(node) or "", indent=None))
+        if node.kind is Kind.MODEL and (calls := self.provider_calls(node)):
+            return text.one_line(f"provider ran {', '.join(calls)}")
+        if node.kind is Kind.RETRIEVAL and (documents := content.documents(self.data(node))):
+            return text.plural(len(documents), "document")
+        if node.span.facts.failed_check:
+            return text.one_line(spanwise.answer_problem(self.data(node)) or self.why_sent_back(node))
+        if node.kind is Kind.WAIT:
+            return text.one_line(node.span.facts.model)
+        if node.kind is Kind.MESSAGE and (item := spanwise.message(self.data(node))):
             said = text.pretty(item.content, indent=None) if item.tool_use_id else item.content
             return text.one_line(f"{item.name or item.kind} {said[:1000]}")
         return ""
+
+    def _previewed_arguments(self, tool: Node) -> str | None:
+        return content.tool_call(self.data(tool)).arguments if tool.span.facts.from_spanwise else self.arguments(tool)
+
+
+def _simplified(name: str) -> str:
+    """A span may have a tool's title where the model's call has its identifier."""
+    return re.sub(r"\W+", "_", name.lower())
 
 
 def _shared_items(before: Exchange, request: Sequence[Item]) -> int:
@@ -288,13 +300,3 @@ def _shared_items(before: Exchange, request: Sequence[Item]) -> int:
 def common_prefix(old: Sequence[object], new: Sequence[object]) -> int:
     differing = (index for index, (left, right) in enumerate(zip(old, new, strict=False)) if left != right)
     return next(differing, min(len(old), len(new)))
-
-
-def with_headings(items: Iterable[Item], earlier: Iterable[Item] = ()) -> Iterator[tuple[str, str, Item]]:
-    """Each item with who speaks, and the tool or file type that it concerns."""
-    names = {item.tool_use_id: item.name for item in earlier if item.name}
-    for item in items:
-        if item.type == "tool_use":
-            names[item.tool_use_id] = item.name
-        speaker = "error" if item.is_error else SPEAKERS.get(item.type, item.type.replace("_", " "))
-        yield speaker, text.dotted(names.get(item.tool_use_id, ""), item.kind), item

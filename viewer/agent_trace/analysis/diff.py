@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -11,17 +12,25 @@ from itertools import groupby, islice
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations, common_prefix
 from agent_trace.analysis.findings import where
-from agent_trace.analysis.tree import STEPS, Node, Tree
+from agent_trace.analysis.transcript import answer, question
+from agent_trace.analysis.tree import UNKNOWN_DIALECT, Tree
 from agent_trace.dialects.items import Item, canonical
-from agent_trace.spans import Kind
+from agent_trace.nodes import STEPS, Node
+from agent_trace.spans import Attributes, Kind
 
 _Pairs = list[tuple["Step | None", "Step | None"]]
+_Fields = dict[Node, dict[str, str]]
 _MOST_LINES = 2000
+_ID = re.compile(
+    r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b(?:call_|toolu_|chatcmpl-|msg_|resp_)(?=[a-z]*\d)[a-z\d]{8,}\b",
+    re.IGNORECASE,
+)
+_CONTENT_KEY = re.compile("prompt|input|output|message|completion|response|result|argument|content|answer", re.I)
 
 
 @dataclass(eq=False)
 class Step:
-    """What an agent, a model call or a tool did, as named pieces of text."""
+    """What an agent, a model call or a tool did, as named pieces of text. Those that were not recorded are absent."""
 
     node: Node
     fields: dict[str, str]
@@ -50,7 +59,18 @@ class Pair:
         if not (self.before and self.after):
             return {}
         old, new = self.before.fields, self.after.fields
-        return {name: (old[name], new[name]) for name in old if old[name] != new[name]}
+        return {name: (old[name], new[name]) for name in old if old[name] != new.get(name, old[name])}
+
+    @property
+    def lacks_content(self) -> bool:
+        """Something that this step said or was given could not be compared."""
+        if not (self.before and self.after):
+            return False
+        needed = _NEEDED.get(self.before.node.kind, set())
+        if self.before.node.span.failed:
+            needed = needed - {"answer", "result"}
+        old, new = self.before.fields.keys(), self.after.fields.keys()
+        return old != new or not needed <= old
 
     @property
     def state(self) -> str:
@@ -59,7 +79,7 @@ class Pair:
     @property
     def skips_inner_steps(self) -> bool:
         """A tool gave the same result, once without its inner agents: so it is when a replay answers for it."""
-        if not (self.before and self.after) or self.changes or "result" not in self.before.fields:
+        if not (self.before and self.after) or self.changes or self.lacks_content or "result" not in self.before.fields:
             return False
         return bool(self.before.batches) != bool(self.after.batches)
 
@@ -81,6 +101,7 @@ class Pair:
             yield from _changed_lines(old, new)
 
 
+_NEEDED = {Kind.MODEL: {"prompt", "answer"}, Kind.TOOL: {"arguments", "result"}}
 MARKS = {"same": " ", "changed": "~", "removed": "-", "added": "+"}
 
 
@@ -88,8 +109,12 @@ class Diff:
     def __init__(self, before: Tree, after: Tree) -> None:
         self.before, self.after = before, after
         sides = [Conversations(before), Conversations(after)]
-        self.compares_content = all(map(_has_content, sides))
-        self.pairs = _align(*(_outermost_steps(side, self.compares_content) for side in sides))
+        fields = list(map(_all_fields, sides))
+        self.masked_ids = _mask_fresh_ids(sides, fields)
+        self.pairs = _align(*map(_outermost_steps, sides, fields))
+        self.steps_without_content = sum(pair.lacks_content for pair in self.pairs)
+        self.is_unknown_dialect = any(UNKNOWN_DIALECT in tree.gaps for tree in (before, after))
+        self.compares_content = not self.steps_without_content and not self.is_unknown_dialect
         self.differences = [pair for pair in self.pairs if pair.state != "same"]
         # An agent's outcome follows from its steps, so it is the first divergence only when they are all alike.
         causes = (pair for pair in self.differences if not (pair.changes and pair.step.batches) or _is_cause(pair))
@@ -97,7 +122,10 @@ class Diff:
 
     def verdict(self) -> str:
         if not self.first_divergence:
-            return f"Same behaviour in {text.plural(len(self.pairs), 'step')}"
+            steps = text.plural(len(self.pairs), "step")
+            if self.compares_content:
+                return f"Same behaviour in {steps}"
+            return f"No difference found in {steps}, but not everything could be compared"
         return f"First divergence: {self.first_divergence.description}"
 
     def scope(self) -> str:
@@ -105,17 +133,28 @@ class Diff:
         counts = (f"{states.count(state)} {state}" for state in MARKS if state in states)
         skipped = sum(pair.skips_inner_steps for pair in self.pairs)
         return text.dotted(
+            *self.not_compared(),
             *counts,
             f"{text.plural(skipped, 'tool')} answered alike without running the agents inside" * bool(skipped),
-            "" if self.compares_content else "steps only, since a trace has no content",
         )
+
+    def not_compared(self) -> list[str]:
+        notes = []
+        if lacking := self.steps_without_content:
+            notes.append(f"names and outcomes only for {text.plural(lacking, 'step')} without content")
+        if self.is_unknown_dialect:
+            notes.append("in a dialect that is not known, only attributes that look like content were compared")
+        if self.masked_ids:
+            notes.append(f"{text.plural(self.masked_ids, 'id')} that only one run has, ignored")
+        return notes
 
     def figures(self) -> str:
         old, new = self.before, self.after
+        estimated = any(tree.usage.estimated_cost is not None for tree in (old, new))
         return text.dotted(
             _change("time", old.end - old.start, new.end - new.start, text.duration),
             _change("tokens", old.usage.tokens, new.usage.tokens, lambda number: f"{number:,}"),
-            _change("cost", old.usage.cost, new.usage.cost, text.dollars),
+            _change("cost", old.usage.spent, new.usage.spent, lambda cost: "~" * estimated + text.dollars(cost)),
         )
 
 
@@ -130,18 +169,46 @@ def _change(name: str, old: float | None, new: float | None, show: Callable[[flo
     return f"{name} {'unknown' if old is None else show(old)} → {'unknown' if new is None else show(new)}{share}"
 
 
-def _has_content(conversations: Conversations) -> bool:
-    calls = [node for node in conversations.tree.nodes if node.kind is Kind.MODEL]
-    return not calls or any(conversations.exchange(call).request for call in calls)
-
-
-def _outermost_steps(conversations: Conversations, with_content: bool) -> list[list[Step]]:
+def _all_fields(conversations: Conversations) -> _Fields:
     tree = conversations.tree
-    if not tree.steps_under:
-        # No agent, model or tool: the spans themselves are all there is to compare.
-        return [[Step(node, {"name": node.label, "outcome": node.status}, 0, []) for node in tree.nodes]]
+    # With no agent, model or tool, the spans themselves are all there is to compare.
+    others = tree.gaps.get(UNKNOWN_DIALECT, []) if tree.steps_under else tree.nodes
+    fields = {node: _span_fields(conversations, node) for node in others}
+    return fields | {node: _fields(conversations, node) for node in tree.nodes if node.kind in STEPS}
+
+
+def _span_fields(conversations: Conversations, node: Node) -> dict[str, str]:
+    data = conversations.data(node)
+    places = (data.attributes, *(event.attributes for event in data.events))
+    recorded = sorted(pair for each in places for pair in _content_attributes(each))
+    return {"name": node.label, "outcome": node.status, "content": "\n".join(recorded)}
+
+
+def _content_attributes(attributes: Attributes) -> Iterator[str]:
+    for key, value in attributes.items():
+        if isinstance(value, str | list | dict) and _CONTENT_KEY.search(key) and not re.search("(id|time|stamp)$", key):
+            yield f"{key}: {text.as_text(value)}"
+
+
+def _mask_fresh_ids(sides: list[Conversations], fields: list[_Fields]) -> int:
+    """Replace the ids that were made during one run, and count them.
+
+    An id that both runs have, or that a user gave, names something outside the run, and is compared like any text.
+    """
+    texts = ([value for each in side.values() for value in each.values()] for side in fields)
+    found = [{match for value in side for match in _ID.findall(value)} for side in texts]
+    given = {match for side in sides for match in _ID.findall(question(side, whole=True) or "")}
+    fresh = (found[0] ^ found[1]) - given
+    for each in (each for side in fields for each in side.values()) if fresh else ():
+        for name, value in each.items():
+            each[name] = _ID.sub(lambda match: "<id>" if match[0] in fresh else match[0], value)
+    return len(fresh)
+
+
+def _outermost_steps(conversations: Conversations, fields: _Fields) -> list[list[Step]]:
+    tree = conversations.tree
+    others = [Step(node, fields[node], 0, []) for node in tree.nodes if node in fields and node.kind not in STEPS]
     nodes = [node for node in tree.nodes if node.kind in STEPS]
-    fields = {node: _fields(conversations, node, with_content) for node in nodes}
     turns = {
         call: number
         for agent in (None, *nodes)
@@ -160,24 +227,32 @@ def _outermost_steps(conversations: Conversations, with_content: bool) -> list[l
 
     for node in reversed(nodes):
         steps[node] = Step(node, fields[node], turns.get(node, 0), batches(node))
-    return batches(None)
+    return batches(None) + [others] * bool(others)
 
 
-def _fields(conversations: Conversations, node: Node, with_content: bool) -> dict[str, str]:
+def _fields(conversations: Conversations, node: Node) -> dict[str, str]:
     # A replayed tool fails with the recorded result, but not with the recorded exception.
     cause = node.span.facts.error_type if node.span.failed and node.kind is not Kind.TOOL else ""
     fields = {"name": node.label, "outcome": text.dotted("unfinished" if node.unfinished else node.status, cause)}
-    if with_content and node.kind is Kind.MODEL:
+    if node.kind is Kind.MODEL:
         turn = conversations.turn(node)
-        dropped = len(turn.before.request) - turn.kept if turn.before else 0
-        fields["instructions"] = turn.new_instructions or ("" if turn.new_instructions is None else "(none)")
-        fields["tools"] = "" if turn.new_tools is None else text.pretty(canonical(text.as_text(turn.new_tools)))
-        fields["prompt"] = (f"({dropped} earlier items dropped)\n" if dropped > 0 else "") + _spoken(turn.new_items)
-        fields["answer"] = _spoken(turn.exchange.response)
-    elif with_content and node.kind is Kind.TOOL:
+        # Without content capture, some SDKs still list the messages, but empty.
+        if turn.exchange.request and (not turn.new_items or any(item.content for item in turn.new_items)):
+            dropped = len(turn.before.request) - turn.kept if turn.before else 0
+            fields["instructions"] = turn.new_instructions or ("" if turn.new_instructions is None else "(none)")
+            fields["tools"] = "" if turn.new_tools is None else text.pretty(canonical(text.as_text(turn.new_tools)))
+            fields["prompt"] = f"({dropped} earlier items dropped)\n" * (dropped > 0) + _spoken(turn.new_items)
+        records_all = node.span.facts.from_spanwise and "prompt" in fields
+        if records_all or any(item.content for item in turn.exchange.response):
+            fields["answer"] = _spoken(turn.exchange.response)
+    elif node.kind is Kind.TOOL:
         call = conversations.tool_call(node)
-        fields["arguments"] = text.pretty(canonical(call.arguments or ""))
-        fields["result"] = "\n".join(item.content for item in call.result)
+        if call.arguments is not None:
+            fields["arguments"] = text.pretty(canonical(call.arguments))
+        if call.result or (call.arguments is not None and node.span.facts.from_spanwise):
+            fields["result"] = "\n".join(item.content for item in call.result)
+    elif not conversations.members(node, Kind.MODEL) and (said := answer(conversations, node)):
+        fields["answer"] = said  # of an agent that somebody else hosts
     return fields
 
 

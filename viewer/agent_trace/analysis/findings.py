@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations
-from agent_trace.analysis.tree import STEPS, Node, Tree
+from agent_trace.analysis.tree import Tree, covered_time, own_time
 from agent_trace.dialects import content
 from agent_trace.dialects.items import canonical
+from agent_trace.dialects.sdks import spanwise
+from agent_trace.nodes import STEPS, Node
 from agent_trace.spans import SECOND, Kind
 
 STUCK_AFTER = 30 * SECOND
@@ -35,14 +37,22 @@ class Finding(Struct):
 
 def findings(conversations: Conversations) -> list[Finding]:
     """The gravest first."""
-    faults = (_failures, _stuck, _cut_off, _set_aside, _retries, _skipped, _repeated_calls, _context_growth)
-    searches = (*faults, _paused, _decisions, _extremes)
+    faults = (_failures, _stuck, _gaps, _cut_off, _sent_back, _set_aside, _retries, _skipped, _slot_waits)
+    habits = (_repeated_calls, _context_growth)
+    searches = (*faults, *habits, _paused, _resumed, _decisions, _handoffs, _provider_calls, _extremes)
     found = (finding for search in searches for finding in islice(search(conversations), _MOST_OF_A_KIND))
     return sorted(found, key=lambda finding: ("error", "warning", "info").index(finding.severity))
 
 
+def root_cause(conversations: Conversations) -> str:
+    """In a line; empty if the run did not fail."""
+    causes = (each for each in _failures(conversations) if each.kind == "root_cause")
+    return next((conversations.preview(cause.node) or cause.summary for cause in causes), "")
+
+
 def where(node: Node) -> str:
-    inside = node.agent.label if node.agent else ""
+    worker = node.parent if node.kind is Kind.AGENT else node
+    inside = worker.agent_name if worker and node.agent else ""
     return text.one_line(node.label, 60) + (f" in {text.one_line(inside, 60)}" if inside else "")
 
 
@@ -89,7 +99,8 @@ def _stuck(conversations: Conversations) -> Iterator[Finding]:
     waiting = [node for node in conversations.tree.nodes if node.unfinished and node.kind is not Kind.MESSAGE]
     parents = {above for node in waiting for above in (node.parent, node.step)}
     for node in [node for node in waiting if node not in parents]:
-        last_progress = max([node.start, *(child.span.end for child in node.children)])
+        reports = (event.time for event in spanwise.progress(conversations.data(node)))
+        last_progress = max([node.start, *reports, *(child.span.end for child in node.children)])
         waited = text.duration(max(node.end - last_progress, 0))
         if node.status == "unfinished":
             summary = f"{where(node)} never finished; the process was last seen {waited} into it"
@@ -98,10 +109,20 @@ def _stuck(conversations: Conversations) -> Iterator[Finding]:
             yield Finding("stuck", "warning", "Stuck", f"waiting on {where(node)} for {waited}", node)
 
 
+def _gaps(conversations: Conversations) -> Iterator[Finding]:
+    for gap, nodes in conversations.tree.gaps.items():
+        summary = f"{gap.text} ({text.plural(len(nodes), 'span')})"
+        first = min(nodes, key=lambda node: node.order)
+        if gap.leaves_out:
+            yield Finding("incomplete", "warning", "Incomplete", summary, first)
+        else:
+            yield Finding("corrected", "info", "Corrected", summary, first)
+
+
 def _cut_off(conversations: Conversations) -> Iterator[Finding]:
     last_steps = (steps[-1] for steps in conversations.tree.steps_under.values())
     for call in last_steps:
-        if call.kind is Kind.MODEL and (how := _CUT_OFF.get(content.finish_reason(conversations.data(call)))):
+        if call.kind is Kind.MODEL and (how := _CUT_OFF.get(conversations.finish_reason(call))):
             yield Finding("cut_off", "warning", "Cut off", f"the answer of {where(call)} was stopped {how}", call)
 
 
@@ -120,10 +141,54 @@ def _own(conversations: Conversations, kind: Kind) -> Iterator[Node]:
     return (node for node in conversations.tree.nodes if node.kind is kind and node.span.facts.from_spanwise)
 
 
+def _resumed(conversations: Conversations) -> Iterator[Finding]:
+    for agent in conversations.tree.agents:
+        if agent.span.facts.stored_result:
+            summary = f"{where(agent)} had finished this run already, so nothing ran and its stored result came back"
+            yield Finding("stored_result", "info", "Stored", summary, agent)
+        elif agent.span.facts.from_spanwise and (links := conversations.data(agent).links):
+            earlier = ", ".join(dict.fromkeys(link.trace_id[:8] for link in links))
+            yield Finding("resumed", "info", "Resumed", f"{where(agent)} went on from trace {earlier}", agent)
+
+
+def _handoffs(conversations: Conversations) -> Iterator[Finding]:
+    for node in conversations.tree.nodes:
+        if missing := node.span.facts.missing_agent:
+            summary = f"the conversation was with {text.one_line(missing, 60)}, which no longer exists"
+            yield Finding("handoff_missing", "warning", "Handoff", f"{summary}, so {where(node)} took over", node)
+        elif node.handoff:
+            names = (text.one_line(name, 60) for name in (node.agent_name or "the agent", node.handoff))
+            yield Finding("handoff", "info", "Handoff", " handed off to ".join(names), node)
+
+
+def _sent_back(conversations: Conversations) -> Iterator[Finding]:
+    for node in _own(conversations, Kind.OTHER):
+        if node.span.facts.failed_check:
+            why = text.one_line(conversations.why_sent_back(node))
+            summary = f"an answer of {text.one_line(node.agent_name, 60)} was sent back because {why}"
+            yield Finding("sent_back", "warning", "Sent back", summary, node)
+
+
+def _provider_calls(conversations: Conversations) -> Iterator[Finding]:
+    for call in _own(conversations, Kind.MODEL):
+        if ran := conversations.provider_calls(call):
+            summary = f"the provider of {where(call)} ran {text.one_line(', '.join(ran))}"
+            yield Finding("provider_tool", "info", "Provider", summary, call)
+
+
+def _slot_waits(conversations: Conversations) -> Iterator[Finding]:
+    if waits := list(_own(conversations, Kind.WAIT)):
+        longest = max(waits, key=lambda wait: wait.duration)
+        waited = text.duration(covered_time([(wait.start, wait.end) for wait in waits]))
+        summary = f"{waited} lost while {text.plural(len(waits), 'call')} waited for a slot"
+        model = text.one_line(longest.span.facts.model, 60)
+        yield Finding("slot_wait", "warning", "Queued", summary + f" of {model}" * bool(model), longest)
+
+
 def _decisions(conversations: Conversations) -> Iterator[Finding]:
     for tool in _own(conversations, Kind.TOOL):
         if tool.span.facts.decision:
-            outcome = content.decision(conversations.data(tool))
+            outcome = spanwise.decision(conversations.data(tool))
             yield Finding("decision", "info", "Decision", f"{where(tool)} {text.one_line(outcome, 120)}", tool)
 
 
@@ -137,7 +202,7 @@ def _set_aside(conversations: Conversations) -> Iterator[Finding]:
 def _skipped(conversations: Conversations) -> Iterator[Finding]:
     calls = [call for call in _own(conversations, Kind.MODEL) if call.span.facts.skipped_models]
     if calls:
-        model, _, kind = next(iter(content.skipped_models(conversations.data(calls[0]))), "").rpartition(" ")
+        model, _, kind = next(iter(spanwise.skipped_models(conversations.data(calls[0]))), "").rpartition(" ")
         summary = f"{text.plural(len(calls), 'call')} skipped {text.one_line(model, 60)} after recent failures"
         yield Finding("skipped", "warning", "Outage", f"{summary} ({text.one_line(kind, 60)})", calls[0])
 
@@ -153,24 +218,15 @@ def _retries(conversations: Conversations) -> Iterator[Finding]:
     attempts = [(call.start, call.end, call) for call in _retried_calls(tree)]
     tools = [node for node in tree.nodes if node.span.facts.retries]
     count = len(attempts) + sum(tool.span.facts.retries for tool in tools)
-    attempts += [(tool.start, content.last_retry_time(conversations.data(tool)), tool) for tool in tools]
+    attempts += [(tool.start, spanwise.last_retry_time(conversations.data(tool)), tool) for tool in tools]
     if not attempts:
         return
     waits = [(node.start, node.end) for node in tree.nodes if node.kind is Kind.BACKOFF]
-    lost = _covered([(start, end) for start, end, _ in attempts] + waits)
+    lost = covered_time([(start, end) for start, end, _ in attempts] + waits)
     worst = max(attempts, key=lambda attempt: attempt[1] - attempt[0])[2]
     cause = f" ({text.one_line(worst.span.facts.error_type, 60)})" if worst.span.facts.error_type else ""
     summary = f"{text.duration(lost)} lost to {text.plural(count, 'failed attempt')}: {where(worst)}{cause}"
     yield Finding("retries", "warning", "Retries", summary, worst)
-
-
-def _covered(intervals: list[tuple[int, int]]) -> int:
-    """Wall time, in which parallel intervals count once."""
-    total = reached = 0
-    for start, end in sorted(intervals):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
 
 
 def _repeated_calls(conversations: Conversations) -> Iterator[Finding]:
@@ -207,19 +263,19 @@ def _context_growth(conversations: Conversations) -> Iterator[Finding]:
 
 def _extremes(conversations: Conversations) -> Iterator[Finding]:
     tree = conversations.tree
-    timed = {*STEPS, Kind.BACKOFF}
+    timed = {*STEPS, Kind.BACKOFF, Kind.WAIT}
     # A step that waits on other steps is not itself the slow one.
     leaves = [node for node in tree.nodes if node.kind in timed and node not in tree.steps_under]
     if len(leaves) > 1 and tree.end > tree.start:
-        slowest = max(leaves, key=lambda node: node.duration)
-        share = slowest.duration / (tree.end - tree.start)
-        summary = f"{where(slowest)} took {text.duration(slowest.duration)}, {share:.0%} of the run"
+        slowest = max(leaves, key=own_time)
+        took = own_time(slowest)
+        summary = f"{where(slowest)} took {text.duration(took)}, {took / (tree.end - tree.start):.0%} of the run"
         yield Finding("slowest", "info", "Slowest", summary, slowest)
     billed = [node for node in tree.nodes if node.own.cost or node.own.tokens]
     if len(billed) > 1:
-        if all(node.own.cost is not None for node in billed) and tree.usage.cost:
-            costliest = max(billed, key=lambda node: node.own.cost or 0)
-            spent = f"cost {text.dollars(costliest.own.cost)}, {(costliest.own.cost or 0) / tree.usage.cost:.0%}"
+        if all(node.own.spent is not None for node in billed) and tree.usage.spent:
+            costliest = max(billed, key=lambda node: node.own.spent or 0)
+            spent = f"cost {text.cost(costliest.own)}, {(costliest.own.spent or 0) / tree.usage.spent:.0%}"
         else:
             costliest = max(billed, key=lambda node: node.own.tokens or 0)
             tokens = costliest.own.tokens or 0

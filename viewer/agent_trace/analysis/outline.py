@@ -1,24 +1,11 @@
-"""Which spans of a tree are shown, and how each is drawn: guides, marks and its bar in the waterfall."""
+"""Which spans of a tree are shown, with the guides that lead to each and its bar in the waterfall."""
 
 from collections.abc import Set
 from operator import attrgetter
 
-from agent_trace.analysis.tree import Node, Tree
+from agent_trace.analysis.tree import Tree
+from agent_trace.nodes import Node
 from agent_trace.spans import Kind
-
-GLYPHS = {
-    Kind.AGENT: "◆",
-    Kind.MODEL: "●",
-    Kind.TOOL: "■",
-    Kind.MESSAGE: "»",
-    Kind.LOG: "≡",
-    Kind.BACKOFF: "◌",
-    Kind.WRAPPER: "□",
-    Kind.OTHER: "◇",
-    Kind.MISSING: "?",
-}
-STATUS_MARKS = {"ok": "✓", "recovered": "!", "error": "✗", "cancelled": "⊘", "running": "▶", "unfinished": "…"}
-_NOTABLE_REASONS = {"retry": "↻ retry", "fallback": "↪ fallback", "output_repair": "↻ repair"}
 
 
 class Outline:
@@ -75,22 +62,6 @@ class Outline:
         scale = 2 * width / max(self.end - self.start, 1)
         left = min(int((node.start - self.start) * scale), 2 * width - 1)
         right = min(max(round((node.end - self.start) * scale), left + 1), 2 * width)
-        opening, whole, closing = "╶─╴" if node.kind in (Kind.MESSAGE, Kind.LOG, Kind.BACKOFF) else "╺━╸"
+        opening, whole, closing = "╶─╴" if node.kind in (Kind.MESSAGE, Kind.LOG, Kind.BACKOFF, Kind.WAIT) else "╺━╸"
         drawn = opening * (left % 2) + whole * (right // 2 - (left + 1) // 2) + closing * (right % 2)
         return left // 2, drawn[:-1] + "▸" if node.unfinished else drawn
-
-
-def marks(node: Node) -> list[tuple[str, str]]:
-    """What stands out about a span, each with the name of its style."""
-    found = [("∥", "muted")] if node.parallel else []
-    if node.reason in _NOTABLE_REASONS:
-        found.append((_NOTABLE_REASONS[node.reason], "warning"))
-    elif node.reason in ("compaction", "middleware"):
-        found.append((node.reason, "muted"))
-    if node.span.facts.retries:
-        found.append((f"↻ {node.span.facts.retries + 1} tries", "warning"))
-    if node.span.facts.discarded:
-        found.append(("discarded", "warning"))
-    if (status := node.status) != "ok":
-        found.append((STATUS_MARKS[status] + ("" if status == "error" else f" {status}"), status))
-    return found

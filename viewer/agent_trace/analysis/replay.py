@@ -6,9 +6,11 @@ from msgspec.structs import asdict
 
 from agent_trace.analysis.conversation import HOW_TO_CAPTURE, NOT_RECORDED, Conversations, Turn
 from agent_trace.analysis.findings import where
-from agent_trace.analysis.tree import STEPS, Node, Tree
+from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content
 from agent_trace.dialects.items import Item
+from agent_trace.dialects.sdks import spanwise
+from agent_trace.nodes import STEPS, Node
 from agent_trace.spans import Kind, ViewerError
 
 MAX_NESTING = 64
@@ -65,7 +67,7 @@ class _Recorder:
             data = self._conversations.data(node)
             if data.damage:
                 raise ViewerError(data.damage)
-            if content.was_cut(data, content.MESSAGE_CONTENT) and not node.span.facts.discarded:
+            if spanwise.was_cut(data, spanwise.MESSAGE_CONTENT) and not node.span.facts.discarded:
                 raise ViewerError(f"the message {where(node)} was cut to the size cap")
         tools = members(agent, Kind.TOOL)
         # Other SDKs mark a failed result only on the tool's span.
@@ -82,10 +84,10 @@ class _Recorder:
         data, turn = self._conversations.data(call), self._conversations.turn(call)
         self._check_content(call, turn)
         entry = _known(
-            provider=content.provider(data),
+            provider=call.span.facts.provider,
             model=call.label,
             reason=call.span.facts.reason or None,
-            skipped=content.skipped_models(data) or None,
+            skipped=spanwise.skipped_models(data) or None,
             instructions=turn.new_instructions,
             tools=turn.new_tools,
             kept=turn.kept,
@@ -95,10 +97,13 @@ class _Recorder:
             failure = content.failure(data)
             error = _known(kind=failure.type or "unknown", message=failure.message, status=failure.http_status)
             return entry | {"error": error}
-        items, finish_reason = turn.exchange.response, content.finish_reason(data)
+        items, finish_reason = turn.exchange.response, self._conversations.finish_reason(call)
+        # Gemini says `stop` after a tool call too.
+        if finish_reason not in ("length", "content_filter", "pause") and not call.span.facts.from_spanwise:
+            finish_reason = ""
         if finish_reason not in ("stop", "tool_call", "length", "content_filter", "pause"):
             finish_reason = "tool_call" if any(item.type == "tool_use" for item in items) else "stop"
-        usage = _known(**asdict(call.span.usage))
+        usage = _known(**asdict(call.reported))
         return entry | {"response": {"items": list(map(_item, items)), "finish_reason": finish_reason, "usage": usage}}
 
     def _check_content(self, call: Node, turn: Turn) -> None:
@@ -106,17 +111,19 @@ class _Recorder:
         if not call.span.facts.from_spanwise:
             if content.lost_content(data):
                 raise ViewerError(f"the content of {where(call)} was cut by OpenTelemetry's attribute limits")
+            if content.is_shortened(data):
+                raise ViewerError(f"its SDK recorded only a shortened request for {where(call)}")
             if not exchange.request or not (exchange.response or call.span.failed):
                 raise ViewerError(f"{where(call)} has no messages. {HOW_TO_CAPTURE}")
             return
-        if content.request_listing(data) is None:
+        if spanwise.request_listing(data) is None:
             raise ViewerError(f"{where(call)} has no messages. {HOW_TO_CAPTURE}")
         lost_answer = not call.span.failed and len(exchange.response) < len(content.exchange(data).response)
         if NOT_RECORDED in turn.new_items or lost_answer:
             raise ViewerError(f"message spans of {where(call)} are missing")
-        for attribute in (content.SYSTEM_INSTRUCTIONS, content.TOOL_DEFINITIONS):
+        for attribute in (spanwise.SYSTEM_INSTRUCTIONS, spanwise.TOOL_DEFINITIONS):
             holder = self._conversations.holder(call, attribute)
-            if holder is None or content.was_cut(holder, attribute):
+            if holder is None or spanwise.was_cut(holder, attribute):
                 raise ViewerError(
                     f"{attribute} of {where(call)} {'was cut to the size cap' if holder else 'is missing'}"
                 )
@@ -127,13 +134,13 @@ class _Recorder:
             recorded = any(child.kind is Kind.MESSAGE for child in tool.children)
         else:
             recorded = bool(call.tool_use_id and call.result)
-        if not (recorded or tool.span.failed or content.is_paused(data)):
+        if not (recorded or tool.span.failed or spanwise.is_paused(data)):
             raise ViewerError(f"the result of {where(tool)} is missing")
         return _known(
             tool_use_id=call.tool_use_id,
             name=tool.label,
             result=list(map(_item, call.result)),
-            ends_run=content.ends_run(data) or None,
+            ends_run=spanwise.ends_run(data) or None,
             runs=self.runs(tool, depth + 1) or None,
         )
 

@@ -1,95 +1,49 @@
 """A trace as a tree in which every token belongs to exactly one span. Nothing here recurses: trees can be deep."""
 
-from __future__ import annotations
-
-import time
-from collections.abc import Iterator
 from functools import cached_property
 from operator import attrgetter
 
-from agent_trace.spans import NO_USAGE, SECOND, Facts, Kind, Span, Trace
+from agent_trace.analysis.prices import with_estimate
+from agent_trace.nodes import STEPS, Node, stand_in
+from agent_trace.spans import NO_USAGE, SECOND, Facts, Gap, Kind, Trace, Usage, combined
 
-STEPS = frozenset({Kind.AGENT, Kind.MODEL, Kind.TOOL})
-# A running spanwise process touches its file of unfinished spans every second.
-_STILL_RUNNING = 5 * SECOND
+# Looking up an enum's member is slow, and the loops below run for every span.
+_AGENT, _MODEL, _TOOL = Kind.AGENT, Kind.MODEL, Kind.TOOL
 _MISSING = Facts(Kind.MISSING, "parent not received", "parent not received")
 _BY_START = attrgetter("start", "span.end", "span.span_id")
-
-
-class Node:
-    __slots__ = (
-        "agent",
-        "children",
-        "direct",
-        "end",
-        "kind",
-        "order",
-        "own",
-        "parallel",
-        "parent",
-        "reason",
-        "size",
-        "span",
-        "start",
-        "step",
-        "total",
-    )
-
-    def __init__(self, span: Span) -> None:
-        self.span = span
-        self.kind = span.facts.kind
-        self.start = span.start
-        self.end = span.end
-        self.reason = span.facts.reason
-        self.parent: Node | None = None
-        self.step: Node | None = None  # the nearest agent, model or tool above
-        self.agent: Node | None = None  # the nearest agent above
-        self.children: list[Node] = []
-        self.order = -1
-        self.size = 1
-        self.parallel = False
-        self.own = NO_USAGE  # counted on this span and no other
-        self.direct = NO_USAGE  # for an agent, that of all its spans but not its sub-agents'; otherwise `own`
-        self.total = NO_USAGE  # that of the whole subtree
-
-    @property
-    def label(self) -> str:
-        return self.span.facts.name if self.kind is Kind.WRAPPER else self.span.facts.label
-
-    @property
-    def duration(self) -> int:
-        return self.end - self.start
-
-    @property
-    def agent_name(self) -> str:
-        """The agent that this span is, or works for."""
-        agent = self if self.kind is Kind.AGENT else self.agent
-        return agent.label if agent else self.span.facts.agent
-
-    @property
-    def unfinished(self) -> bool:
-        return not self.span.end and self.kind is not Kind.MISSING
-
-    @property
-    def status(self) -> str:
-        if self.unfinished:
-            return "running" if time.time_ns() - self.span.last_written < _STILL_RUNNING else "unfinished"
-        return "error" if self.span.failed else "cancelled" if self.span.facts.cancelled else "ok"
+NO_USAGE_REPORTED = Gap("the totals leave out model calls that reported no usage")
+UNKNOWN_DIALECT = Gap("the totals leave out what seems to be an agent's work, in a dialect that is not known")
 
 
 class Tree:
-    def __init__(self, trace: Trace) -> None:
+    """A `brief` tree has all that totals and filters need, and leaves out what only serves to draw it."""
+
+    def __init__(self, trace: Trace, brief: bool = False) -> None:
         self.trace = trace
         self.version = trace.version
-        self.by_id = {span.span_id: Node(span) for span in list(trace.spans.values())}
+        self.by_id = {
+            span.span_id: Node(span, span.facts.kind, span.facts.label, span.start, span.end, span.usage, [])
+            for span in list(trace.spans.values())
+        }
         self.span_count = len(self.by_id)
         self.roots = self._link()
         self.nodes = self._walk()
-        self._merge_duplicate_steps()
-        self._attribute()
-        self.start = min(node.start for node in self.nodes)
-        self.end = max(node.end for node in self.nodes)
-        self.usage = sum((root.total for root in self.roots), NO_USAGE)
+        self.shared_runs: set[Node] = set()  # agent runs in which another agent took over
+        if self._assign():
+            self._merge_duplicate_steps()
+            self._assign()
+        self.billed: list[Node] = []  # the spans on which usage is counted
+        self.gaps: dict[Gap, list[Node]] = {}
+        self._count()
+        self.start = min([node.start for node in self.nodes])
+        self.end = max([node.end for node in self.nodes])
+        if not brief:
+            self._number_turns()
+            self._add_up()
+
+    @cached_property
+    def usage(self) -> Usage:
+        return combined([node.own for node in self.billed])
 
     def below(self, node: Node) -> list[Node]:
         """The node and its descendants, parents first."""
@@ -101,6 +55,11 @@ class Tree:
         return [top for root in self.roots for top in (root.children if root.kind is Kind.MISSING else [root])]
 
     @cached_property
+    def agents(self) -> list[Node]:
+        """The outermost agent runs, in start order."""
+        return sorted((node for node in self.nodes if node.kind is _AGENT and not node.agent), key=_BY_START)
+
+    @cached_property
     def name(self) -> str:
         top = self.tops[0]
         if top.kind is Kind.WRAPPER or top.parent:
@@ -110,10 +69,10 @@ class Tree:
     @cached_property
     def status(self) -> str:
         """`recovered` is a run that ended well although something in it failed."""
-        open_states = {node.status for node in self.nodes if node.unfinished}
+        open_states = {node.status for node in self.nodes if not node.span.end and node.unfinished}
         if open_states:
             return min(open_states)
-        outcomes = {node.status for node in self.nodes if self.decides_outcome(node)}
+        outcomes = {node.status for node in self.nodes if not node.step and self.decides_outcome(node)}
         for outcome in ("error", "cancelled"):
             if outcome in outcomes:
                 return outcome
@@ -128,17 +87,22 @@ class Tree:
         return node.parent is None or (node.step is None and node.kind is Kind.AGENT)
 
     def _link(self) -> list[Node]:
-        roots = []
+        roots, misshapen = [], []
         for node in sorted(self.by_id.values(), key=_BY_START):
+            if node.span.facts.reshape:
+                misshapen.append((node, node.span.facts.reshape))
             if parent_id := node.span.parent_id:
                 parent = self.by_id.get(parent_id)
                 if parent is None:
-                    parent = self.by_id[parent_id] = Node(Span(parent_id, "", node.start, 0, False, _MISSING))
+                    parent = self.by_id[parent_id] = stand_in(parent_id, _MISSING, node.start)
                     roots.append(parent)
                 node.parent = parent
                 parent.children.append(node)
             else:
                 roots.append(node)
+        for node, reshape in misshapen:
+            if added := reshape(node):
+                self.by_id[added.span.span_id] = added
         return roots
 
     def _walk(self) -> list[Node]:
@@ -158,57 +122,127 @@ class Tree:
             node = stack.pop()
             node.order = len(nodes)
             nodes.append(node)
-            if children := node.children:
-                if not node.span.facts.from_spanwise:
-                    _adopt_sibling_tasks(node)
-                step = node if node.kind in STEPS else node.step
-                for child in children:
-                    child.step = step
-                stack += children[::-1]
+            if node.children:
+                stack += node.children[::-1]
+
+    def _assign(self) -> bool:
+        """Say whom each span works for. True if a step is directly inside one of its own kind."""
+        nested = False
+        for node in self.nodes:
+            kind, facts = node.kind, node.span.facts
+            if parent := node.parent:
+                step = parent if parent.kind in STEPS else parent.step
+                if step and step.kind is kind:
+                    nested = True
+                elif step and kind is _TOOL and step.kind is _MODEL:
+                    step = step.step  # some SDKs run a tool inside the span of the call that asked for it
+                node.step = step
+                node.agent = agent = parent if parent.kind is _AGENT else parent.agent
+                if not agent:
+                    node.agent_name = facts.agent or parent.agent_name
+                elif facts.names_active_agent and facts.agent != agent.label:
+                    node.agent_name = facts.agent
+                    self.shared_runs.add(agent)
+                else:
+                    node.agent_name = parent.agent_name
+            else:
+                node.agent_name = facts.agent
+            if kind is _AGENT:
+                node.agent_name = node.label
+        return nested
 
     def _merge_duplicate_steps(self) -> None:
-        """Where instrumentation wrote two spans for one agent run or model call, make one of them a wrapper."""
-        working = {node.step for node in self.nodes if node.kind in (Kind.MODEL, Kind.TOOL)}
-        for inner in self.nodes:
-            outer = inner.step
-            if outer is None or inner.span.facts.from_spanwise or inner.kind is not outer.span.facts.kind:
-                continue
-            if inner.kind is Kind.MODEL:
-                only_outer_counted = inner.span.usage is NO_USAGE and outer.span.usage is not NO_USAGE
-                (inner if only_outer_counted else outer).kind = Kind.WRAPPER
-            elif inner.span.facts.label == outer.span.facts.label:
-                inner.kind = Kind.WRAPPER
-            elif inner.kind is Kind.AGENT and not outer.span.facts.agent and outer not in working:
-                outer.kind = Kind.WRAPPER
-
-    def _attribute(self) -> None:
-        last_call: dict[Node | None, Node] = {}
+        """Where instrumentation wrote two spans for one agent run, model call or tool, make one of them a wrapper."""
+        working = {node.step for node in self.nodes if node.kind in (_MODEL, _TOOL)}
+        inside: dict[Node, list[Node]] = {}
         for node in self.nodes:
-            if parent := node.parent:
-                node.step = parent if parent.kind in STEPS else parent.step
-                node.agent = parent if parent.kind is Kind.AGENT else parent.agent
-            if node.kind is Kind.MODEL:
-                before = last_call.get(node.step)
-                if before and before.span.failed and not node.reason and before.end <= node.start:
-                    node.reason = "retry" if before.label == node.label else "fallback"
-                last_call[node.step] = node
+            if node.step and node.step.kind is node.kind and not node.span.facts.from_spanwise:
+                inside.setdefault(node.step, []).append(node)
+        for outer, inners in sorted(inside.items(), key=lambda entry: -entry[0].order):
+            if outer.kind is _MODEL:
+                # Deeper spans were merged first, and those that are left stand for any that became a wrapper.
+                inside[outer] = [call for each in inners for call in ([each] if each.kind is _MODEL else inside[each])]
+                _merge_calls(outer, inside[outer])
+                continue
+            for inner in inners:
+                if inner.kind is outer.kind and inner.label == outer.label:
+                    inner.make_wrapper()
+                elif inner.kind is _AGENT and not outer.span.facts.agent and outer not in working:
+                    outer.make_wrapper()
+
+    def _count(self) -> None:
+        """Choose the spans on which usage counts, note what the totals leave out, and give each span an end."""
+        covered: set[Node | None] = set()  # they have usage below them
+        doubtful = []
         for node in reversed(self.nodes):
+            usage, facts = node.reported, node.span.facts
             # Agents and wrappers often repeat the usage below them.
-            if node.span.usage is not NO_USAGE and (node.total is NO_USAGE or node.kind is Kind.MODEL):
-                node.own = node.direct = node.span.usage
-                node.total += node.own
-                if node.agent and node.kind is not Kind.AGENT:
-                    node.agent.direct += node.own
-            if not node.end:
-                node.end = max([node.span.last_written, *(child.end for child in node.children)])
-            if node.end < node.start:
-                node.end = node.start
-            if len(node.children) > 1:
-                _mark_parallel(node.children)
-            if parent := node.parent:
-                parent.size += node.size
-                if node.total is not NO_USAGE:
-                    parent.total += node.total
+            if usage is not NO_USAGE and (node.kind is _MODEL or node not in covered):
+                node.own = with_estimate(usage, facts.provider, facts.model) if usage.cost is None else usage
+                self.billed.append(node)
+                covered.add(node.parent)
+            elif node.children and node in covered:
+                covered.add(node.parent)
+            elif facts.unread or node.kind is _MODEL:
+                doubtful.append(node)
+            if gap := node.gap or facts.gap:
+                self.gaps.setdefault(gap, []).append(node)
+            if node.end <= node.start:
+                last_seen = [node.span.last_written, *(child.end for child in node.children)] if not node.end else []
+                node.end = max([node.start, *last_seen])
+        if doubtful:
+            self._note_uncounted(doubtful)
+
+    def _note_uncounted(self, doubtful: list[Node]) -> None:
+        under_billed: set[Node] = set()
+        for node in self.nodes:
+            if node.parent and (node.parent in under_billed or node.parent.own is not NO_USAGE):
+                under_billed.add(node)
+        has_calls = any(node.kind is _MODEL for node in self.nodes)
+        for node in doubtful:
+            if node in under_billed:
+                continue
+            if node.kind is _MODEL:
+                if node.status == "ok":
+                    self.gaps.setdefault(NO_USAGE_REPORTED, []).append(node)
+            elif node.span.facts.unread == "tokens" or not has_calls:
+                self.gaps.setdefault(UNKNOWN_DIALECT, []).append(node)
+
+    def _number_turns(self) -> None:
+        """Attempts at one request share a turn. A span that names no agent belongs to the one that is active."""
+        last_call: dict[Node | None, Node] = {}
+        active: dict[Node | None, str] = {}
+        for node in self.nodes:
+            facts = node.span.facts
+            if facts.names_active_agent:
+                active[node.agent] = node.handoff or facts.agent
+            elif facts.from_spanwise and node.parent is node.agent and node.kind is not _AGENT:
+                node.agent_name = active.get(node.agent, node.agent_name)
+            if node.kind is _MODEL:
+                before = last_call.get(node.step)
+                again = before is not None and before.span.failed and before.end <= node.start
+                node.reason = facts.reason
+                if before and again and not node.reason:
+                    node.reason = "retry" if before.label == node.label else "fallback"
+                node.turn = facts.turn or (before.turn if before else 0) + (not again)
+                last_call[node.step] = node
+
+    def _add_up(self) -> None:
+        direct: dict[Node, list[Usage]] = {}
+        for node in reversed(self.nodes):
+            if node.own is not NO_USAGE:
+                node.direct = node.total = node.own
+                if owner := node if node.kind is _AGENT else node.agent:
+                    direct.setdefault(owner, []).append(node.own)
+            if children := node.children:
+                node.size += sum([child.size for child in children])
+                usages = [each.total for each in (node, *children) if each.total is not NO_USAGE]
+                if usages:
+                    node.total = usages[0] if len(usages) == 1 else combined(usages)
+                if len(children) > 1:
+                    _mark_parallel(children)
+        for agent, usages in direct.items():
+            agent.direct = combined(usages)
 
     @cached_property
     def steps_under(self) -> dict[Node | None, list[Node]]:
@@ -233,10 +267,47 @@ class Tree:
         return path
 
 
-def ancestors(node: Node) -> Iterator[Node]:
-    while node.parent:
-        node = node.parent
-        yield node
+def own_time(node: Node) -> int:
+    """A step's time outside the agents, model calls and tools that ran inside it."""
+    inside, pending = [], list(node.children)
+    while pending:
+        each = pending.pop()
+        if each.kind in STEPS:
+            inside.append((max(each.start, node.start), min(each.end, node.end)))
+        else:
+            pending += each.children
+    return node.duration - covered_time(inside) if inside else node.duration
+
+
+def covered_time(intervals: list[tuple[int, int]]) -> int:
+    """Wall time, in which parallel intervals count once."""
+    total = reached = 0
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def _merge_calls(outer: Node, inners: list[Node]) -> None:
+    """Decide whether the model spans inside another are the same call again, by what each of them reports."""
+    reports = [inner.reported for inner in inners if inner.reported is not NO_USAGE]
+    if outer.reported is not NO_USAGE and not reports:
+        for inner in inners:
+            inner.make_wrapper()
+        outer.twin = outer.twin or inners[-1]
+    elif outer.reported is NO_USAGE or any(_repeats(outer.reported, each) for each in (combined(reports), *reports)):
+        outer.make_wrapper()
+        if len(inners) == 1:
+            # One of the two often leaves out the cost, the cached tokens or the content.
+            inners[0].reported = combined([inners[0].reported, outer.reported], max)
+            inners[0].twin = inners[0].twin or outer
+
+
+def _repeats(outer: Usage, inner: Usage) -> bool:
+    """SDKs disagree on whether cached and reasoning tokens are included, so one equal side is enough."""
+    pairs = ((outer.input_tokens, inner.input_tokens), (outer.output_tokens, inner.output_tokens))
+    known = [left == right for left, right in pairs if left is not None and right is not None]
+    return not known or any(known)
 
 
 def _overlaps(node: Node, later_start: int) -> bool:
@@ -265,19 +336,3 @@ def _cut_cycle(node: Node) -> Node:
         root.parent.children.remove(root)
     root.parent = None
     return root
-
-
-def _adopt_sibling_tasks(parent: Node) -> None:
-    """OpenLLMetry leaves a nested agent's span empty, and puts its work under a sibling task of the same name."""
-    empty: dict[str, list[Node]] = {}
-    kept = []
-    for child in parent.children:
-        label = child.span.facts.label
-        if child.kind is Kind.WRAPPER and empty.get(label):
-            child.parent = empty[label].pop(0)
-            child.parent.children.append(child)
-            continue
-        if child.kind is Kind.AGENT and not child.children:
-            empty.setdefault(label, []).append(child)
-        kept.append(child)
-    parent.children[:] = kept

@@ -1,10 +1,10 @@
-"""A span as OpenTelemetry Python's `ConsoleSpanExporter` prints it."""
+"""Spans and log records as OpenTelemetry Python's console exporters print them."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from agent_trace.formats.otlp_json import KINDS, STATUSES, enum_number, hex_id
-from agent_trace.spans import Event, Link, SpanData
+from agent_trace.spans import Event, Link, LogData, SpanData
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -26,6 +26,17 @@ def decode(span: dict[str, Any]) -> SpanData:
         events=[Event(e["name"], _time(e.get("timestamp")), e.get("attributes") or {}) for e in span.get("events", ())],
         links=[Link(*_ids(link), link.get("attributes") or {}) for link in span.get("links", ())],
         resource=(span.get("resource") or {}).get("attributes") or {},
+    )
+
+
+def decode_log(log: dict[str, Any]) -> LogData:
+    attributes = log.get("attributes") or {}
+    name, time = log.get("event_name") or "", _time(log.get("timestamp") or log["observed_timestamp"])
+    return LogData(
+        trace_id=hex_id(log.get("trace_id") or "", 32),
+        span_id=hex_id(log.get("span_id") or "", 16),
+        event=Event(name, time, attributes, log["body"], log.get("severity_text") or ""),
+        resource=(log.get("resource") or {}).get("attributes") or {},
     )
 
 

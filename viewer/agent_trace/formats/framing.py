@@ -12,7 +12,7 @@ MAX_RECORD = 256 * 2**20
 _BETWEEN = re.compile(rb"(?:[\s,\[\]]++|\xef\xbb\xbf)*+")
 # Runs to the next brace outside a string, unclosed string, or line that starts with a brace.
 _NEXT_BRACE = re.compile(rb'(?:[^{}"\n]++|\n(?!\{|\Z)|"(?:[^"\\\n]++|\\.)*+")*+')
-_OTLP_START = re.compile(rb'\n\{\s*"resourceSpans"')
+_OTLP_START = re.compile(rb'\n\{\s*"resource(Spans|Logs)"')
 
 
 class RecordSink(Protocol):
@@ -148,6 +148,6 @@ class ProtoSplitter(Splitter):
 
 
 def splitter_for(head: bytes, sink: RecordSink) -> Splitter:
-    # 0x12 tags the spans in every protobuf request, and cannot appear in JSON.
+    # 0x12 tags the spans or log records in every protobuf request, and cannot appear in JSON.
     is_protobuf = b"\n" in (head[:1], head[4:5]) and b"\x12" in head
     return ProtoSplitter(sink) if is_protobuf else JsonSplitter(sink)

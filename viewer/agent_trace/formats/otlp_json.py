@@ -1,10 +1,10 @@
-"""OTLP JSON: a fast partial decoding for the index, a full one for a single span, and the encoder."""
+"""OTLP JSON: a fast partial decoding for the index, a full one for one span or log record, and encoders."""
 
 import base64
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -12,12 +12,13 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from agent_trace.spans import MAX_DEPTH, STATUS_ERROR, Attribute, Attributes, Event, Link, SpanData
+from agent_trace.spans import MAX_DEPTH, STATUS_ERROR, Attribute, Attributes, Event, Link, LogData, SpanData
 
 KINDS = {"INTERNAL": 1, "SERVER": 2, "CLIENT": 3, "PRODUCER": 4, "CONSUMER": 5}
 STATUSES = {"OK": 1, "ERROR": STATUS_ERROR}
 ERROR_CODES = frozenset({STATUS_ERROR, "STATUS_CODE_ERROR", "ERROR", "2"})
 _NOTHING = Raw(b"null")
+_EVENT_NAME = "event.name"
 _is_plain_id = re.compile("0*+[0-9a-f]+").fullmatch
 
 
@@ -31,6 +32,16 @@ class ResourceSpans(Struct, rename="camel", gc=False):
     resource: Raw = _NOTHING
     scope_spans: list[ScopeSpans] | None = None
     instrumentation_library_spans: list[ScopeSpans] | None = None
+
+
+class ScopeLogs(Struct, rename="camel", gc=False):
+    scope: Raw = _NOTHING
+    log_records: list[Raw] | None = None
+
+
+class ResourceLogs(Struct, rename="camel", gc=False):
+    resource: Raw = _NOTHING
+    scope_logs: list[ScopeLogs] | None = None
 
 
 class _Status(Struct, gc=False):
@@ -55,7 +66,23 @@ class Head(Struct, rename="camel", gc=False):
     events: list[_EventName] | None = None
 
 
+class LogHead(Struct, rename="camel", gc=False):
+    """The part of a log record that the index needs."""
+
+    trace_id: str | None = ""
+    span_id: str | None = ""
+    event_name: str | None = ""
+    attributes: list[Attribute] | None = None
+
+    @property
+    def name(self) -> str:
+        """Before log records had a field for it, the event's name was an attribute."""
+        named = (each.value for each in self.attributes or () if each.key == _EVENT_NAME)
+        return self.event_name or str(_value(json.loads(bytes(next(named, b"null"))), 0) or "")
+
+
 decode_head = Decoder(Head).decode
+decode_log_head = Decoder(LogHead).decode
 
 
 def hex_id(text: str, digits: int) -> str:
@@ -89,14 +116,14 @@ def decode_span(raw: bytes, resource: bytes, scope: bytes) -> SpanData:
         status_message=str(status.get("message") or ""),
         attributes=_attributes(span),
         events=[
-            Event(event.get("name", ""), int(event.get("timeUnixNano") or 0), _attributes(event))
+            Event(str(event.get("name", "")), int(event.get("timeUnixNano") or 0), _attributes(event))
             for event in span.get("events") or ()
         ],
         links=[
             Link(hex_id(link.get("traceId", ""), 32), hex_id(link.get("spanId", ""), 16), _attributes(link))
             for link in span.get("links") or ()
         ],
-        resource=_resource(resource),
+        resource=decode_resource(resource),
         scope_name=str(library.get("name", "")),
         scope_version=str(library.get("version", "")),
         trace_state=str(span.get("traceState") or ""),
@@ -106,8 +133,34 @@ def decode_span(raw: bytes, resource: bytes, scope: bytes) -> SpanData:
     )
 
 
+def decode_log(raw: bytes, resource: bytes, scope: bytes) -> LogData:
+    log, library = json.loads(raw), json.loads(scope) or {}
+    attributes = _attributes(log)
+    return LogData(
+        trace_id=hex_id(log.get("traceId") or "", 32),
+        span_id=hex_id(log.get("spanId") or "", 16),
+        event=Event(
+            str(log.get("eventName") or attributes.get(_EVENT_NAME) or ""),
+            int(log.get("timeUnixNano") or 0) or int(log.get("observedTimeUnixNano") or 0),
+            attributes,
+            _value(log.get("body"), 0),
+            str(log.get("severityText") or ""),
+        ),
+        severity_number=_severity_number(log.get("severityNumber")),
+        resource=decode_resource(resource),
+        scope_name=str(library.get("name", "")),
+        scope_version=str(library.get("version", "")),
+    )
+
+
+def _severity_number(value: int | str | None) -> int:
+    levels = ("TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL")
+    names = (level + step for level in levels for step in ("", "2", "3", "4"))
+    return enum_number(value, {name: number for number, name in enumerate(names, 1)})
+
+
 @lru_cache(maxsize=64)
-def _resource(raw: bytes) -> Attributes:
+def decode_resource(raw: bytes) -> Attributes:
     return _attributes(json.loads(raw) or {})
 
 
@@ -141,15 +194,37 @@ def _value(wrapped: dict[str, Any] | None, depth: int) -> Any:
 
 def encode(spans: Iterable[SpanData]) -> bytes:
     """One `ExportTraceServiceRequest` as the specification spells it, on one line of ASCII."""
-    groups = groupby(spans, lambda span: (span.resource, span.scope_name, span.scope_version))
-    resource_spans = [
+    return _request(spans, _span, "resourceSpans", "scopeSpans", "spans")
+
+
+def encode_logs(logs: Iterable[LogData]) -> bytes:
+    """One `ExportLogsServiceRequest`, likewise."""
+    return _request(logs, _log, "resourceLogs", "scopeLogs", "logRecords")
+
+
+def _request(entries: Iterable[Any], spell: Callable[[Any], Any], resources: str, scopes: str, field: str) -> bytes:
+    groups = groupby(entries, lambda entry: (entry.resource, entry.scope_name, entry.scope_version))
+    spelled = [
         {
             "resource": {"attributes": _pairs(resource)},
-            "scopeSpans": [{"scope": _present(name=name, version=version), "spans": [_span(each) for each in group]}],
+            scopes: [{"scope": _present(name=name, version=version), field: list(map(spell, group))}],
         }
         for (resource, name, version), group in groups
     ]
-    return json.dumps({"resourceSpans": resource_spans}, separators=(",", ":")).encode()
+    return json.dumps({resources: spelled}, separators=(",", ":")).encode()
+
+
+def _log(log: LogData) -> dict[str, Any]:
+    return _present(
+        timeUnixNano=str(log.event.time),
+        severityNumber=log.severity_number,
+        severityText=log.event.severity,
+        eventName=log.event.name,
+        body=_wrapped(log.event.body),
+        attributes=_pairs(log.event.attributes),
+        traceId=log.trace_id,
+        spanId=log.span_id,
+    )
 
 
 def _span(span: SpanData) -> dict[str, Any]:

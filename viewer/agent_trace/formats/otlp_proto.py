@@ -1,13 +1,15 @@
 """OTLP protobuf."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from agent_trace.spans import Attributes, Event, Link, SpanData
+from agent_trace.spans import Attributes, Event, Link, LogData, SpanData
 
 
 def decode(request: bytes) -> list[SpanData]:
@@ -45,6 +47,43 @@ def decode(request: bytes) -> list[SpanData]:
             for span in scoped.spans
         ]
     return spans
+
+
+def decode_logs(request: bytes) -> list[LogData]:
+    """The records of an `ExportLogsServiceRequest`, whose bytes are also those of a `LogsData`."""
+    try:
+        message = LogsData.FromString(request)
+    except DecodeError as error:
+        raise ValueError("not valid OTLP protobuf") from error
+    return [
+        LogData(
+            trace_id=log.trace_id.hex(),
+            span_id=log.span_id.hex(),
+            event=Event(
+                log.event_name,
+                log.time_unix_nano or log.observed_time_unix_nano,
+                _attributes(log.attributes),
+                _value(log.body),
+                log.severity_text,
+            ),
+            severity_number=log.severity_number,
+            resource=_attributes(group.resource.attributes),
+            scope_name=scoped.scope.name,
+            scope_version=scoped.scope.version,
+        )
+        for group in message.resource_logs
+        for scoped in group.scope_logs
+        for log in scoped.log_records
+    ]
+
+
+def decode_either(request: bytes) -> tuple[list[SpanData], list[LogData]]:
+    """A file does not say which it holds. Log records that are read as spans fail, or have no trace id."""
+    with suppress(ValueError):
+        spans = decode(request)
+        if any(span.trace_id for span in spans):
+            return spans, []
+    return [], decode_logs(request)
 
 
 def _attributes(pairs: Iterable[KeyValue]) -> Attributes:

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from agent_trace.formats import console, jaeger_json, otlp_json
-from agent_trace.formats.otlp_json import ResourceSpans
+from agent_trace.formats.otlp_json import ResourceLogs, ResourceSpans
+from agent_trace.spans import LogData, SpanData
 
 # What decoding raises when a record is not shaped as its format says.
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -20,33 +20,65 @@ _SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGN
 
 class _Envelope(Struct, rename="camel", gc=False):
     resource_spans: list[ResourceSpans] | None = None
+    resource_logs: list[ResourceLogs] | None = None
+    resource_metrics: Raw = Raw()  # a Collector may write all three to one file
     result: "_Envelope | None" = None  # Jaeger's v3 API
-    batches: list[ResourceSpans] | None = None  # Tempo
+    trace: "_Envelope | None" = None  # Tempo's v2 API
+    batches: list[ResourceSpans] | None = None  # Tempo's first
+
+
+class Group(NamedTuple):
+    """The still undecoded spans, or log records, that share a resource and a scope."""
+
+    resource: bytes
+    scope: bytes
+    entries: list[Any]
+    are_logs: bool = False
 
 
 _decode_envelope = Decoder(_Envelope).decode
 
 
-def otlp_spans(record: bytes) -> Iterator[tuple[bytes, bytes, list[Any]]] | None:
-    """The resource, the scope and the still undecoded spans of each group; None if the JSON is not OTLP."""
+def otlp_groups(record: bytes) -> list[Group] | None:
+    """None if the JSON is not OTLP."""
     envelope = _decode_envelope(record)
-    envelope = envelope.result or envelope
-    groups = envelope.batches if envelope.resource_spans is None else envelope.resource_spans
-    if groups is None:
+    envelope = envelope.result or envelope.trace or envelope
+    spans = envelope.batches if envelope.resource_spans is None else envelope.resource_spans
+    if spans is None and envelope.resource_logs is None and not len(envelope.resource_metrics):
         return None
-    return (
-        (bytes(group.resource), max(bytes(each.scope), bytes(each.instrumentation_library)), each.spans or [])
-        for group in groups
+    return [
+        Group(bytes(group.resource), max(bytes(each.scope), bytes(each.instrumentation_library)), each.spans or [])
+        for group in spans or ()
         for each in group.scope_spans or group.instrumentation_library_spans or ()
-    )
+    ] + [
+        Group(bytes(group.resource), bytes(each.scope), each.log_records or [], are_logs=True)
+        for group in envelope.resource_logs or ()
+        for each in group.scope_logs or ()
+    ]
+
+
+def decode_otlp(record: bytes) -> tuple[list[SpanData], list[LogData]]:
+    """All that one OTLP JSON document holds."""
+    groups = otlp_groups(mended(record))
+    if groups is None and record.strip() != b"{}":
+        raise ValueError("the request has no resourceSpans or resourceLogs")
+    spans, logs = [], []
+    for resource, scope, entries, are_logs in groups or ():
+        if are_logs:
+            logs += [otlp_json.decode_log(bytes(raw), resource, scope) for raw in entries]
+        else:
+            spans += [otlp_json.decode_span(bytes(raw), resource, scope) for raw in entries]
+    return spans, logs
 
 
 def to_otlp(record: bytes) -> bytes:
-    """Any other JSON that holds spans, as OTLP JSON."""
+    """Any other JSON that holds spans or log records, as OTLP JSON."""
     document = json.loads(record)
     if "context" in document:
         return otlp_json.encode([console.decode(document)])
-    if "resource_spans" in document:
+    if "body" in document and "observed_timestamp" in document:
+        return otlp_json.encode_logs([console.decode_log(document)])
+    if document.keys() & {"resource_spans", "resource_logs", "resource_metrics"}:
         return json.dumps(json.loads(record, object_hook=_camel_case)).encode()
     if "data" in document or "processes" in document:
         traces = document.get("data", [document]) or ()

@@ -1,1 +1,1 @@
-"""Plain text, Markdown and JSON for pipes and scripts."""
+"""Plain text, Markdown, HTML and JSON for pipes, colleagues and scripts."""

@@ -4,54 +4,40 @@ import re
 from collections.abc import Iterator
 
 from agent_trace import text
-from agent_trace.analysis.conversation import HOW_TO_CAPTURE, Conversations, with_headings
-from agent_trace.analysis.totals import describe_usage
-from agent_trace.analysis.tree import Node, Tree
-from agent_trace.dialects import content
+from agent_trace.analysis.conversation import Conversations
+from agent_trace.analysis.tree import Tree
+from agent_trace.pages.blocks import Block
+from agent_trace.pages.transcripts import whole_trace
 from agent_trace.reports.plain import tree_lines
 from agent_trace.spans import Kind
 
 
 def markdown_lines(tree: Tree) -> Iterator[str]:
-    conversations = Conversations(tree)
     yield f"# Trace of {_code(tree.name)}\n"
-    yield _block("\n".join(line.rstrip() for line in tree_lines(tree, {Kind.WRAPPER, Kind.MESSAGE})))
-    if conversations.members(None, Kind.MODEL):
-        yield "## Model calls outside any agent\n"
-        yield from _transcript(conversations, None)
-    for node in tree.nodes:
-        if node.kind is Kind.AGENT:
-            yield f"## Agent {_code(node.label)}\n"
-            caller = f"called by {_code(node.agent.label)}" if node.agent else ""
-            yield text.dotted(node.status, text.duration(node.duration), describe_usage(node.total), caller) + "\n"
-            yield from _transcript(conversations, node)
-    for node in tree.nodes:
-        if node.span.failed:
-            failure = content.failure(conversations.data(node))
-            yield f"## Error in {node.kind} {_code(node.label)}\n"
-            yield _block("\n".join(filter(None, (failure.type, failure.message, failure.stack))))
+    yield _fenced("\n".join(line.rstrip() for line in tree_lines(tree, {Kind.WRAPPER, Kind.MESSAGE})))
+    yield from filter(None, map(_drawn, whole_trace(Conversations(tree))))
 
 
-def _transcript(conversations: Conversations, agent: Node | None) -> Iterator[str]:
-    captured = False
-    for speaker, subject, item in with_headings(conversations.transcript(agent)):
-        captured = True
-        yield f"**{speaker.capitalize()}**" + (f" {_code(subject)}\n" if subject else "\n")
-        yield _block(text.pretty(item.content) if item.tool_use_id else item.content)
-    if not captured:
-        yield _block(HOW_TO_CAPTURE)
+def _drawn(block: Block) -> str:
+    if block.role == "quote":
+        return _fenced(block.text)
+    if block.role == "text":
+        return block.text and _code(block.text, limit=1000) + "\n"
+    ours, *theirs = (piece for piece, _ in block.lead)
+    start = f"**{ours.capitalize()}**" if block.role == "label" else f"## {ours.capitalize()}"
+    return " ".join([start, *(_code(piece) for piece in theirs if piece.strip())]) + "\n"
 
 
 def _fence(body: str, shortest: int) -> str:
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", body))])
 
 
-def _code(name: str) -> str:
-    line = text.one_line(name) or " "
+def _code(name: str, limit: int = 200) -> str:
+    line = text.one_line(name, limit) or " "
     fence, padding = _fence(line, 1), " " * ("`" in line)
     return fence + padding + line + padding + fence
 
 
-def _block(body: str) -> str:
+def _fenced(body: str) -> str:
     fence = _fence(body, 3)
     return f"{fence}text\n{body.rstrip()}\n{fence}\n"

@@ -1,15 +1,21 @@
-"""The tree, the totals and a diff as lines of text."""
+"""Pages, the list, the tree, the totals and a diff as lines of text."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from itertools import islice
 
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations
 from agent_trace.analysis.diff import MARKS, Diff
 from agent_trace.analysis.findings import findings
-from agent_trace.analysis.outline import Outline, marks
-from agent_trace.analysis.totals import Totals, describe_trace
-from agent_trace.analysis.tree import Node, Tree
+from agent_trace.analysis.outline import Outline
+from agent_trace.analysis.summaries import summarise
+from agent_trace.analysis.totals import Totals
+from agent_trace.analysis.tree import Tree
+from agent_trace.dialects import scores
+from agent_trace.nodes import Node
+from agent_trace.pages import tables
+from agent_trace.pages.blocks import Block, fit, plain, width_of
+from agent_trace.pages.spans import describe_trace, marks
 from agent_trace.spans import Kind
 
 _BAR = 20
@@ -17,17 +23,48 @@ _LEVELS = 30
 _CHANGED_LINES = 20
 
 
-def tree_lines(tree: Tree, hidden: Set[Kind]) -> Iterator[str]:
-    conversations, outline = Conversations(tree), Outline(tree, hidden)
-    yield f"trace {tree.trace.trace_id}  {text.clock(tree.start)}"
-    yield text.dotted(text.one_line(tree.name), tree.status, describe_trace(tree))
+def page_lines(blocks: Iterable[Block]) -> Iterator[str]:
+    """Whole, and not wrapped."""
+    for block in blocks:
+        first, *rest = block.text.split("\n")
+        yield plain(block.lead) + first
+        yield from (plain(block.hang) + line for line in rest)
+
+
+def _cell(value: str, width: int) -> str:
+    return plain(fit([(value, "")], width))
+
+
+def list_lines(trees: Iterable[Tree]) -> Iterator[str]:
+    for number, tree in enumerate(trees):
+        if not number:
+            yield f"{'trace':12} {'started':19} {'status':10} {'name':20} {'time':>7} {'tokens':>7} {'cost':>9}  input"
+        summary = summarise(tree, with_text=True)
+        duration, tokens, cost = tables.figures(summary).values()
+        start = f"{tree.trace.trace_id[:12]} {text.clock(tree.start)} {summary.status:10} {_cell(summary.name, 20)}"
+        error = summary.error and f"✗ {text.one_line(summary.error, 100)}"
+        about = text.dotted(text.one_line(summary.input or "", 60), error or "", tables.score_text(summary))
+        yield f"{start} {duration:>7} {tokens:>7} {cost:>9}  {about}"
+
+
+def heading_lines(tree: Tree) -> Iterator[str]:
+    conversation = tree.trace.conversation and f"  conversation {text.one_line(tree.trace.conversation)}"
+    yield f"trace {tree.trace.trace_id}  {text.clock(tree.start)}{conversation}"
+    latest = text.one_line(" ".join(map(str, scores.latest(scores.evaluations(tree.trace)).values())))
+    yield text.dotted(text.one_line(tree.name), tree.status, describe_trace(tree), latest)
+
+
+def tree_lines(tree: Tree, hidden: Set[Kind], with_ids: bool = False) -> Iterator[str]:
+    conversations, outline, has_cost = Conversations(tree), Outline(tree, hidden), tree.usage.spent is not None
+    yield from heading_lines(tree)
     yield ""
-    yield f"{'':{_BAR}} {'time':>7} {'tokens':>7} " + f"{'cost':>8}" * (tree.usage.cost is not None)
+    yield f"{'span':17}" * with_ids + f"{'':{_BAR}} {'time':>7} {'tokens':>7} " + f"{'cost':>8}" * has_cost
     for node in outline.nodes:
         gap, bar = outline.bar(node, _BAR)
-        cost = "" if tree.usage.cost is None else f"{text.dollars(node.total.cost):>8}"
+        cost = f"{text.cost(node.total):>8}" * has_cost
         figures = f"{text.duration(node.duration):>7} {text.count(node.total.tokens):>7} {cost}"
-        yield f"{' ' * gap + bar:{_BAR}} {figures}  {outline.guide(node, _LEVELS)}{_row(conversations, node)}"
+        row = f"{' ' * gap + bar:{_BAR}} {figures}  {outline.guide(node, _LEVELS)}{_row(conversations, node)}"
+        yield f"{'' if node.inferred else node.span.span_id:17}" * with_ids + row
     if found := findings(conversations):
         yield ""
         yield "Findings"
@@ -36,19 +73,20 @@ def tree_lines(tree: Tree, hidden: Set[Kind]) -> Iterator[str]:
 
 
 def _row(conversations: Conversations, node: Node) -> str:
-    kind = "" if node.kind in (Kind.BACKOFF, Kind.MISSING) else f"{node.kind} "
+    kind = "" if node.kind in (Kind.BACKOFF, Kind.WAIT, Kind.MISSING) else f"{node.kind} "
     notes = [mark for mark, _ in marks(node)] + [text.one_line(conversations.preview(node), 60)]
     return " ".join([kind + text.one_line(node.label, 80), *filter(None, notes)])
 
 
 def stats_lines(totals: Totals) -> Iterator[str]:
-    yield from totals.headline()
-    for kind, header, rows in totals.tables():
+    yield from tables.headline(totals)
+    yield from (f"Note: {note}" for note in tables.notes(totals))
+    for kind, header, rows in tables.tables(totals):
         table = [(kind.value, header), *((text.one_line(name, 48), cells) for name, cells in rows)]
-        width = max(len(name) for name, _ in table)
+        width = max(width_of([(name, "")]) for name, _ in table)
         yield ""
         for name, cells in table:
-            yield f"{name:{width}}" + "".join(f" {cell:>7}" for cell in cells)
+            yield _cell(name, width) + "".join(f" {cell:>8}" for cell in cells)
 
 
 def diff_lines(diff: Diff) -> Iterator[str]:

@@ -10,18 +10,21 @@ from pathlib import Path
 from typing import IO
 
 from agent_trace.sources.reader import CHUNK, Reader
+from agent_trace.sources.storage import OpenFile
 from agent_trace.sources.store import Store
 from agent_trace.spans import ViewerError
 
-_TRACE_FILE = re.compile(r"[^.].*\.(jsonl?|ndjson|pb|binpb)([.-][\d-]+)?(\.gz)?", re.IGNORECASE)
+TRACE_FILE = re.compile(r"[^.].*\.(jsonl?|ndjson|pb|binpb)([.-][\d-]+)?(\.gz)?", re.IGNORECASE)
 # Larger files stay open and are read in place. Smaller ones are copied, or thousands would use up the descriptors.
 _IN_PLACE = 8 * 2**20
 
 
 class _Followed:
     def __init__(self, file: IO[bytes], size: int, store: Store) -> None:
-        kept_open = os.fdopen(os.dup(file.fileno()), "rb") if size >= _IN_PLACE else None
+        kept_open = OpenFile(os.dup(file.fileno())) if size >= _IN_PLACE else None
         self.reader = Reader(file.name, store, kept_open)
+        self.earlier: list[Reader] = []  # of what the file held before it was rewritten
+        self.path = Path(file.name)
         self.position = 0
         self.seen = (-1, -1)
         self._digest = hash(b"")
@@ -53,24 +56,27 @@ class FileSource:
         self._store = store
         self._followed: dict[tuple[int, int], _Followed] = {}
         self._refused: set[Path] = set()
+        self._gone: list[_Followed] = []
 
     def _files(self) -> list[tuple[Path, os.stat_result]]:
         paths = [self._path]
         if self._path.is_dir():
-            paths = [path for path in self._path.iterdir() if _TRACE_FILE.fullmatch(path.name)]
+            paths = [path for path in self._path.iterdir() if TRACE_FILE.fullmatch(path.name)]
         found = []
         for path in paths:
             try:
                 found.append((path, path.stat()))
             except FileNotFoundError:
                 continue
-        files = [(path, status) for path, status in found if stat.S_ISREG(status.st_mode) and path not in self._refused]
+        files = [(path, status) for path, status in found if stat.S_ISREG(status.st_mode)]
         return sorted(files, key=lambda each: -each[1].st_mtime_ns)
 
     def poll(self, wait: bool) -> Iterator[float]:
         files = self._files()
         done, total = 0, sum(status.st_size for _, status in files)
         for path, status in files:
+            if path in self._refused:
+                continue
             try:
                 for size in self._read(path, status):
                     done += size
@@ -82,17 +88,36 @@ class FileSource:
                 if path == self._path:
                     raise
                 self._store.refused.append(str(error))
+        self._release_deleted({(status.st_dev, status.st_ino) for _, status in files})
+
+    def _release_deleted(self, present: set[tuple[int, int]]) -> None:
+        """A directory's traces go with their files. Those of a file that was named stay, since it may rotate."""
+        deleted = [key for key, each in self._followed.items() if key not in present and each.path != self._path]
+        self._gone += map(self._followed.pop, deleted)
+        while self._gone:
+            gone = self._gone.pop()
+            for reader in (*gone.earlier, gone.reader):
+                reader.release()
+                if overridden := reader.stream.overrides:  # their copies of its spans count now, so read them again
+                    again = [key for key, each in self._followed.items() if each.reader.stream in overridden]
+                    self._gone += map(self._followed.pop, again)
 
     def _read(self, path: Path, status: os.stat_result) -> Iterator[int]:
         # Keyed by inode, so that a file renamed by rotation is not read twice.
         identity, seen = (status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns)
         followed = self._followed.get(identity)
         if followed and followed.seen == seen:
+            followed.path = path
             return
         with path.open("rb") as file:
             if not followed or not followed.continues_in(file):
+                before = followed
                 followed = self._followed[identity] = _Followed(file, status.st_size, self._store)
-            followed.reader.last_written = status.st_mtime_ns
+                if before and before.path == path:
+                    followed.earlier = [*before.earlier, before.reader]
+                elif before:  # a new file has the inode of a deleted one
+                    self._gone.append(before)
+            followed.path, followed.reader.stream.last_written = path, status.st_mtime_ns
             yield from followed.read(file)
             followed.seen = seen
 
@@ -110,7 +135,7 @@ class PipeSource:
         while not self._ended and (wait or select.select([self._descriptor], [], [], 0.05)[0]):
             data = os.read(self._descriptor, CHUNK)
             self._ended = True  # stays so if the reader refuses the data
-            self._reader.last_written = time.time_ns()
+            self._reader.stream.last_written = time.time_ns()
             self._reader.feed(data)
             self._ended = not data
             yield 0

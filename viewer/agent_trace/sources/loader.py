@@ -58,6 +58,8 @@ class Loader:
                     return self.store
         if not self.store.traces:
             damage = "".join(f": {warning}" for warning in self.store.warnings)
+            if self.store.logs:
+                raise ViewerError(f"no traces in {self.name}, only log records{damage}. Name the file of spans too.")
             raise ViewerError(f"no traces in {self.name}{damage}.\n{HOW_TO_PRODUCE}")
         return self.store
 

@@ -1,86 +1,70 @@
 """Indexing one stream of bytes. Only a few fields of a span stay in memory; the rest is read back when needed."""
 
-import os
+import re
 import sys
-import tempfile
-import threading
-import time
 import zlib
-from functools import cache, lru_cache
-from typing import IO, Any
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
 
 from msgspec import DecodeError, ValidationError
 
-from agent_trace.dialects.facts import TOOL_RETRY_EVENT, interpret
+from agent_trace.dialects import scores
+from agent_trace.dialects.lookup import interpret
+from agent_trace.dialects.sdks.spanwise import TOOL_RETRY_EVENT
 from agent_trace.formats import otlp_json, records
 from agent_trace.formats.framing import Splitter, splitter_for
-from agent_trace.formats.otlp_json import ERROR_CODES, decode_head, hex_id
+from agent_trace.formats.otlp_json import ERROR_CODES, decode_head, decode_log_head, hex_id
+from agent_trace.sources.storage import OpenFile, Place, Stream
 from agent_trace.sources.store import Store
-from agent_trace.spans import Span, SpanData, Trace, ViewerError
+from agent_trace.spans import SIZE_BITS, Log, Span, Trace, ViewerError
 
 CHUNK = 2**20
 MAX_EXPANSION = 500
 _GZIP = 16 + zlib.MAX_WBITS
 _LATEST_TIME = 2**64
+_NO_ID_OR_TIME = "a span has no id, or an impossible time"
+_NEXT_ENTRY = re.compile(rb"\s*,\s*").match
 # For ids that many spans repeat, which then share one string.
 _shared_id = lru_cache(maxsize=4096)(hex_id)
-
-
-class _Spool:
-    """A nameless temporary file, for bytes that could not be read again from where they came."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
-        self._lock = threading.Lock()
-
-    def append(self, data: bytes) -> int:
-        with self._lock:
-            offset = self.file.tell()
-            self.file.write(data)
-            self.file.flush()
-            return offset
-
-
-_spool = cache(_Spool)
-
-
-class _Origin:
-    def __init__(self, reader: "Reader", file: IO[bytes], resource: bytes, scope: bytes) -> None:
-        self._reader, self._file, self._resource, self._scope = reader, file, resource, scope
-
-    @property
-    def last_written(self) -> int:
-        return self._reader.last_written
-
-    def raw(self, span: Span) -> bytes:
-        return os.pread(self._file.fileno(), span.size, span.offset)
-
-    def read(self, span: Span) -> SpanData:
-        try:
-            data = otlp_json.decode_span(self.raw(span), self._resource, self._scope)
-        except records.DAMAGE as damage:
-            cause = records.describe(damage)
-        else:
-            if data.span_id == span.span_id:
-                return data
-            cause = "another span is in its place"
-        problem = f"span {span.span_id} is damaged, or {self._reader.name} was overwritten ({cause})"
-        self._reader.store.unreadable[span.span_id] = problem
-        return SpanData(span_id=span.span_id, parent_id=span.parent_id, name=span.facts.name, damage=problem)
 
 
 class Reader:
     """Feed it a stream in any encoding. With `file`, spans are read back from there instead of being copied."""
 
-    def __init__(self, name: str, store: Store, file: IO[bytes] | None = None) -> None:
+    def __init__(self, name: str, store: Store, file: OpenFile | None = None) -> None:
         self.name = name
-        self.last_written = time.time_ns()
+        self.stream = Stream(name, store.unreadable)
         self.store = store
         self._file = file
         self._splitter: Splitter | None = None
         self._gzip: Any = None
         self._bytes_in = self._bytes_out = 0
-        self._origins: dict[tuple[IO[bytes], bytes, bytes], _Origin] = {}
+        self._places: dict[tuple[OpenFile, bytes, bytes], Place] = {}
+        self._traces: list[Trace] = []  # those with spans from here, perhaps more than once
+        self._logged: set[str] = set()  # the ids of those with log records from here
+
+    def release(self) -> None:
+        """Take all that was read out of the store, and give up the disk that holds it."""
+        store, places = self.store, set(self._places.values())
+        for trace in set(self._traces):
+            if kept := {key: span for key, span in trace.spans.items() if span.origin not in places}:
+                trace.spans = kept
+                trace.version += 1
+            elif store.traces.get(trace.trace_id) is trace:
+                del store.traces[trace.trace_id]
+        for trace_id in self._logged & store.logs.keys():
+            logs = store.logs[trace_id]
+            for span_id in list(logs):
+                logs[span_id] = [log for log in logs[span_id] if log.origin not in places]
+            if trace_id in store.traces:
+                store.traces[trace_id].version += 1
+            elif not any(logs.values()):
+                del store.logs[trace_id]
+        for place in places:
+            place.release()
+        store.half_written.discard(self.name)
+        store.version += 1
 
     def feed(self, data: bytes) -> None:
         """Take more bytes. Empty data means that there are no more for now."""
@@ -128,7 +112,8 @@ class Reader:
         from agent_trace.formats import otlp_proto  # protobuf is slow to import, and rarely needed
 
         try:
-            self._index(otlp_json.encode(otlp_proto.decode(record)))
+            spans, logs = otlp_proto.decode_either(record)
+            self._index(otlp_json.encode_logs(logs) if logs else otlp_json.encode(spans))
         except records.DAMAGE as damage:
             self.skip(records.describe(damage))
 
@@ -144,7 +129,7 @@ class Reader:
 
     def _index(self, record: bytes, offset: int | None = None) -> bool:
         try:
-            groups = records.otlp_spans(record)
+            groups = records.otlp_groups(record)
         except DecodeError:
             mended = records.mended(record)
             if mended == record:
@@ -154,38 +139,91 @@ class Reader:
             return False
         file = self._file
         if file is None or offset is None:
-            file, offset = _spool().file, _spool().append(record)
+            file, offset = self.store.spool.append(record)
         position = 0
-        for resource, scope, spans in groups:
+        for resource, scope, entries, are_logs in groups:
             key = (file, resource, scope)
-            origin = self._origins.get(key) or self._origins.setdefault(key, _Origin(self, *key))
-            found_last = False
-            for raw in spans:
-                # Within an array, an object starts at the first brace after the one before it.
-                position = record.find(b"{" if found_last else raw, position)
-                try:
-                    self._add(raw, origin, offset + position)
-                    position += len(raw)
-                    found_last = True
-                except records.DAMAGE as damage:
-                    self.skip(records.describe(damage))
-                    found_last, position = False, max(position, 0)
+            place = self._places.get(key) or self._places.setdefault(key, Place(self.stream, *key))
+            offsets, position = _offsets(record, entries, position, offset)
+            (self._add_logs if are_logs else self._add_spans)(zip(entries, offsets, strict=True), place)
         return True
 
-    def _add(self, raw: Any, origin: _Origin, offset: int) -> None:
-        head = decode_head(raw)
-        trace_id, span_id = _shared_id(head.trace_id, 32), hex_id(head.span_id, 16)
-        start, end = int(head.start_time_unix_nano), int(head.end_time_unix_nano or 0)
-        if not (trace_id and span_id and 0 <= start < _LATEST_TIME and 0 <= end < _LATEST_TIME):
-            raise ValueError("a span has no id, or an impossible time")
-        retries = sum(event.name == TOOL_RETRY_EVENT for event in head.events) if head.events else 0
-        facts, usage, conversation = interpret(head.name, head.attributes or (), retries)
-        failed = head.status is not None and head.status.code in ERROR_CODES
-        parent_id = _shared_id(head.parent_span_id or "", 16)
-        span = Span(span_id, parent_id, start, end, failed, facts, usage, origin, offset, len(raw))
-        if trace := self.store.traces.get(trace_id):
-            trace.add(span)
-        else:
-            trace = self.store.traces[trace_id] = Trace(trace_id, span)
-        if conversation:
-            trace.conversations.add(sys.intern(str(conversation)))
+    def _add_spans(self, entries: Iterable[tuple[Any, int]], place: Place) -> None:
+        """The loop that loading spends its time in. Neighbours mostly share a trace, so it is looked up once."""
+        written_id, trace = "", None
+        for raw, offset in entries:
+            try:
+                head = decode_head(raw)
+                span_id, start, end = head.span_id, int(head.start_time_unix_nano), int(head.end_time_unix_nano or 0)
+                if len(span_id) != 16 or span_id.strip("0123456789abcdef") or span_id == "0000000000000000":
+                    span_id = hex_id(span_id, 16)
+                if not (span_id and 0 <= start < _LATEST_TIME and 0 <= end < _LATEST_TIME):
+                    raise ValueError(_NO_ID_OR_TIME)
+                retries = sum(event.name == TOOL_RETRY_EVENT for event in head.events) if head.events else 0
+                facts, usage, conversation = interpret(head.name, head.attributes or [], retries)
+                failed = head.status is not None and head.status.code in ERROR_CODES
+                parent_id = _shared_id(head.parent_span_id or "", 16)
+                span = Span(span_id, parent_id, start, end, failed, facts, usage, place, offset << SIZE_BITS | len(raw))
+                if trace is None or head.trace_id != written_id:
+                    trace, written_id = self._trace_of(hex_id(head.trace_id, 32), span), head.trace_id
+            except records.DAMAGE as damage:
+                self.skip(records.describe(damage))
+                continue
+            if (earlier := trace.spans.setdefault(span_id, span)) is not span:
+                self._replace(trace, earlier, span)
+            if start < trace.start:
+                trace.start = start
+            if conversation:
+                trace.join(sys.intern(str(conversation)), start)
+            trace.version += 1
+
+    def _trace_of(self, trace_id: str, span: Span) -> Trace:
+        if not trace_id:
+            raise ValueError(_NO_ID_OR_TIME)
+        if (trace := self.store.traces.get(trace_id)) is None:
+            trace = self.store.traces[trace_id] = Trace(trace_id, span, self.store.logs.get(trace_id))
+        if self._traces[-1:] != [trace]:
+            self._traces.append(trace)
+        return trace
+
+    def _replace(self, trace: Trace, earlier: Span, later: Span) -> None:
+        """The later copy of a span counts, unless only the earlier one is finished."""
+        if later.end or not earlier.end:
+            trace.spans[later.span_id] = later
+        if later.end and earlier.end and isinstance(earlier.origin, Place):
+            self.stream.overrides.add(earlier.origin.stream)
+
+    def _add_logs(self, entries: Iterable[tuple[Any, int]], place: Place) -> None:
+        store, batch = self.store, object()
+        for raw, offset in entries:
+            try:
+                head = decode_log_head(raw)
+                trace_id, span_id = _shared_id(head.trace_id or "", 32), _shared_id(head.span_id or "", 16)
+                name = sys.intern(head.name)
+            except records.DAMAGE as damage:
+                self.skip(records.describe(damage))
+                continue
+            if not trace_id:
+                store.stray_logs += name.startswith("gen_ai.")
+                continue
+            logs = store.logs.setdefault(trace_id, {})
+            logs.setdefault(span_id, []).append(Log(name, batch, place, offset, len(raw)))
+            self._logged.add(trace_id)
+            store.has_scores |= name == scores.EVENT
+            if trace := store.traces.get(trace_id):
+                trace.logs = logs
+                trace.version += 1
+
+
+def _offsets(record: bytes, entries: list[Any], position: int, base: int) -> tuple[list[int], int]:
+    """Where the entries of one array of `record` lie, from `base`; and where in `record` the last one ends."""
+    offsets: list[int] = []
+    for raw in entries:
+        # Within an array, an entry starts just after the comma that follows the one before it.
+        if offsets and (comma := _NEXT_ENTRY(record, position)):
+            start = comma.end()
+        elif (start := record.find(raw, position)) < 0:
+            start = record.find(raw)  # log records are indexed after spans, but may be written before them
+        offsets.append(base + start)
+        position = start + len(raw)
+    return offsets, position

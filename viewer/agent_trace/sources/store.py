@@ -1,12 +1,19 @@
 """The index of every trace loaded so far."""
 
-from agent_trace.spans import Trace, ViewerError
+from collections.abc import Iterable
+
+from agent_trace.sources.storage import Spool
+from agent_trace.spans import Logs, Trace, ViewerError
 from agent_trace.text import plural
 
 
 class Store:
     def __init__(self) -> None:
         self.traces: dict[str, Trace] = {}
+        self.logs: dict[str, Logs] = {}  # by trace id, since they may arrive before the spans
+        self.has_scores = False
+        self.stray_logs = 0  # GenAI events that name no trace
+        self.spool = Spool()
         self.version = 0
         self.skipped = 0
         self.first_skip = ""
@@ -31,13 +38,20 @@ class Store:
         if skipped := self.skipped_records:
             cause = self.first_skip or f"the last is incomplete, in {min(self.half_written.copy(), default='')}"
             warnings.append(f"skipped {plural(skipped, 'record')} ({cause})")
+        if self.stray_logs:
+            warnings.append(f"left out {plural(self.stray_logs, 'GenAI log record')} with no trace id")
         if problems := list(self.unreadable.values()):
             warnings.append(f"could not read the content of {plural(len(problems), 'span')}: {problems[0]}")
         return warnings
 
+    def runs_with(self, trace: Trace) -> list[Trace]:
+        """The traces of its conversation, oldest first."""
+        others = list(self.traces.values()) if trace.conversation else []
+        return _oldest_first(each for each in others if each.conversation == trace.conversation) or [trace]
+
     def select(self, wanted: str | None) -> list[Trace]:
         """Traces, oldest first: all of them, the `last`, or the one whose id starts with `wanted`."""
-        traces = sorted(self.traces.values(), key=lambda trace: (trace.start, trace.trace_id))
+        traces = _oldest_first(self.traces.values())
         if wanted is None:
             return traces
         prefix = wanted.lower().removeprefix("0x")
@@ -48,6 +62,10 @@ class Store:
             problem = f"{len(found)} trace ids start" if found else "no trace id starts"
             raise ViewerError(f"{problem} with {wanted!r}. The newest: {newest_ids(found or traces)}")
         return found
+
+
+def _oldest_first(traces: Iterable[Trace]) -> list[Trace]:
+    return sorted(traces, key=lambda trace: (trace.start, trace.trace_id))
 
 
 def newest_ids(traces: list[Trace]) -> str:

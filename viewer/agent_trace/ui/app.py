@@ -9,9 +9,10 @@ from textual.binding import Binding, BindingType
 
 from agent_trace.sources.loader import Loader
 from agent_trace.ui import garbage, paint
-from agent_trace.ui.base import TALL, WIDE
+from agent_trace.ui.base import TALL, WIDE, OpenTrace
+from agent_trace.ui.help_screen import HelpScreen
 from agent_trace.ui.list_screen import ListScreen
-from agent_trace.ui.pages import HelpScreen
+from agent_trace.ui.trace_screen import TraceScreen
 
 
 class ViewerApp(App[None]):
@@ -28,15 +29,17 @@ class ViewerApp(App[None]):
         Binding("T", "switch_theme", show=False),
     ]
 
-    def __init__(self, loader: Loader, theme: str = "dark", listening: str = "", trace: str | None = None) -> None:
+    def __init__(
+        self, loader: Loader, theme: str = "dark", listening: str = "", trace: str | None = None, where: str = ""
+    ) -> None:
         super().__init__(ansi_color="NO_COLOR" in os.environ)  # otherwise Textual would paint in greys
-        self._loader, self._listening, self._trace = loader, listening, trace
+        self._loader, self._listening, self._trace, self._where = loader, listening, trace, where
         for name in ("dark", "light"):
             self.register_theme(paint.theme(name))
         self.theme = theme
 
     def get_default_screen(self) -> ListScreen:
-        return ListScreen(self._loader, self._listening, self._trace)
+        return ListScreen(self._loader, self._listening, self._trace, self._where)
 
     def on_ready(self) -> None:
         # Each time the event loop gives way to a busy thread, it waits this long to get the interpreter back.
@@ -48,6 +51,9 @@ class ViewerApp(App[None]):
     def on_unmount(self) -> None:
         self._loader.stop()
         garbage.hand_back()
+
+    def on_open_trace(self, request: OpenTrace) -> None:
+        self.push_screen(TraceScreen(self._loader.store, request.trace, at_span=request.span_id))
 
     def action_help(self) -> None:
         if isinstance(self.screen, HelpScreen):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from textual.binding import Binding, BindingType
+from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Input
 
@@ -16,12 +17,21 @@ from agent_trace import text
 from agent_trace.analysis.replay import fixture
 from agent_trace.analysis.tree import Tree
 from agent_trace.spans import Trace, ViewerError
+from agent_trace.ui.widgets import Pager
 
 T = TypeVar("T")
 # The columns from which panes go side by side, and the rows from which there is room for messages.
 WIDE, TALL = 140, 36
 # With priority the focus moves before the next key is routed, so that fast typing is not taken for commands.
 SEARCH_KEY = Binding("slash", "search", "Search", priority=True)
+
+
+class OpenTrace(Message):
+    """Asks the application to show a trace, at a span if one is given."""
+
+    def __init__(self, trace: Trace, span_id: str = "") -> None:
+        super().__init__()
+        self.trace, self.span_id = trace, span_id
 
 
 class SearchBox(Input):
@@ -89,6 +99,13 @@ class ViewerScreen(Screen[None]):
 
     def say(self, message: str, problem: bool = False) -> None:
         self.notify(text.printable(message), severity="error" if problem else "information", markup=False)
+
+    def copy_page(self, pager: Pager) -> None:
+        def copy(page: str) -> None:
+            self.app.copy_to_clipboard(page)
+            self.say(f"Copied {text.plural(len(page), 'character')}")
+
+        self.in_background("copy", pager.as_text, copy)
 
     def save_replay(self, trace: Trace) -> None:
         self.in_background("replay", partial(_write_fixture, trace), lambda path: self.say(f"Saved {path}"))

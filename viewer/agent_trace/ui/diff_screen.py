@@ -9,12 +9,12 @@ from textual.widgets import Footer
 
 from agent_trace import text
 from agent_trace.analysis.diff import MARKS, Diff, Pair, Step
-from agent_trace.analysis.outline import GLYPHS, marks
 from agent_trace.analysis.tree import Tree
+from agent_trace.pages.blocks import Block, Line, fit, spread
+from agent_trace.pages.spans import GLYPHS, spaced_marks
 from agent_trace.spans import Trace
 from agent_trace.ui.base import ViewerScreen
-from agent_trace.ui.paint import Line, fit, spread
-from agent_trace.ui.widgets import Bar, Block, Pager, Rows
+from agent_trace.ui.widgets import Bar, Pager, Rows
 
 
 def _halves(left: Line, mark: tuple[str, str], right: Line, width: int) -> Line:
@@ -29,7 +29,7 @@ def _side(step: Step | None, pair: Pair, width: int) -> Line:
     indent = "  " * min(pair.depth, width // 6)
     style = node.kind if pair.state == "same" else f"{pair.state} bold"
     name = [(f"{indent}{GLYPHS[node.kind]} {text.one_line(node.label)}", style)]
-    name += [(f" {mark}", colour) for mark, colour in marks(node)]
+    name += spaced_marks(node)
     tokens = f"{text.count(node.total.tokens):>8}" if width >= 48 else ""
     return spread(name, [(f"{text.duration(node.duration):>7}{tokens}", "muted")], width)
 
@@ -80,7 +80,7 @@ class DiffScreen(ViewerScreen):
     def _draw_title(self, width: int) -> Line:
         if not self._diff:
             return [(" Comparing…", "muted")]
-        style = "changed bold" if self._diff.differences else "ok bold"
+        style = "changed bold" if self._diff.differences or not self._diff.compares_content else "ok bold"
         return [(f" {self._diff.verdict()}", style)]
 
     def _draw_header(self, width: int) -> Line:

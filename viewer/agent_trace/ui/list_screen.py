@@ -1,46 +1,44 @@
 """The list of traces."""
 
+import textwrap
 import time
 from collections.abc import Callable
-from typing import ClassVar
+from operator import attrgetter
+from typing import Any, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Footer, Input
 
 from agent_trace import text
-from agent_trace.analysis.outline import STATUS_MARKS
-from agent_trace.analysis.search import Summaries, TraceFilter
+from agent_trace.analysis.filters import TraceFilter
+from agent_trace.analysis.summaries import SORT_KEYS, Summaries, Summary
+from agent_trace.pages import tables
+from agent_trace.pages.blocks import Block, Line, fit, spread
+from agent_trace.pages.spans import STATUS_MARKS
 from agent_trace.sources.loader import HOW_TO_PRODUCE, Loader
 from agent_trace.spans import Trace, ViewerError
 from agent_trace.ui import garbage
 from agent_trace.ui.base import SEARCH_KEY, SearchBox, ViewerScreen
+from agent_trace.ui.conversation_screen import ConversationScreen
 from agent_trace.ui.diff_screen import DiffScreen
-from agent_trace.ui.pages import TotalsScreen
-from agent_trace.ui.paint import Line, fit, spread
+from agent_trace.ui.totals_screen import TotalsScreen
 from agent_trace.ui.trace_screen import TraceScreen
-from agent_trace.ui.widgets import Bar, Block, Pager, Rows
+from agent_trace.ui.widgets import Bar, Pager, Rows
 
-_SORT_ORDER = ("started", "duration", "tokens", "cost", "status", "name", "input")
+_SORT_ORDER = ("started", *SORT_KEYS)
 _FIGURES = ("duration", "tokens", "cost")
 # A larger trace is summarised off the event loop.
 _QUICK_SPANS = 300
 _LOADING_REDRAW_SECONDS = 1
 
 
-def _widths(width: int) -> dict[str, int]:
-    wide = width >= 110
-    widths = {"status": 13 if wide else 3, "started": 16 if wide else 12, "name": max(width // 7, 12)}
-    widths |= {"input": 0, "duration": 10, "tokens": 8, "cost": 8}
-    return widths | {"input": max(width - sum(widths.values()), 0)}
-
-
-def _columns(cells: dict[str, tuple[str, str]], width: int) -> Line:
-    line: Line = []
-    for column, room in _widths(width).items():
-        value, style = cells.get(column, ("", ""))
-        line += [(value.rjust(room), style)] if column in _FIGURES else [*fit([(value, style)], room - 1), (" ", "")]
-    return line
+def _by_conversation(traces: list[Trace]) -> dict[Trace, list[Trace]]:
+    """Each conversation's traces, oldest first, under the newest. A trace without one stands alone."""
+    groups: dict[object, list[Trace]] = {}
+    for trace in sorted(traces, key=attrgetter("start")):
+        groups.setdefault(trace.conversation or trace, []).append(trace)
+    return {runs[-1]: runs for runs in groups.values()}
 
 
 class ListScreen(ViewerScreen):
@@ -51,6 +49,8 @@ class ListScreen(ViewerScreen):
         Binding("s", "sort", "Sort"),
         Binding("d", "diff", "Diff"),
         Binding("t", "totals", "Totals"),
+        Binding("c", "group", "Group"),
+        Binding("C", "conversation", show=False),
         Binding("S", "reverse", show=False),
         Binding("exclamation_mark", "only_errors", show=False),
         Binding("escape", "clear", show=False),
@@ -58,13 +58,15 @@ class ListScreen(ViewerScreen):
         Binding("y", "copy", show=False),
     ]
 
-    def __init__(self, loader: Loader, listening: str, wanted: str | None) -> None:
+    def __init__(self, loader: Loader, listening: str, wanted: str | None, where: str) -> None:
         super().__init__()
         self._loader, self._listening, self._wanted = loader, listening, wanted
         self._summaries = Summaries()
-        self._filter = TraceFilter("", self._summaries)
+        self._filter = TraceFilter(where, self._summaries)
         self._filter_problem = ""
         self._traces: list[Trace] = []
+        self._is_grouped = False
+        self._runs: dict[Trace, list[Trace]] = {}  # while grouped, the traces that each row stands for
         self._column, self._descending = "started", True
         self._marked: Trace | None = None
         self._listed_state: object = None
@@ -74,8 +76,9 @@ class ListScreen(ViewerScreen):
         self._rows = Rows(self._draw_trace, self._settle, self.action_open, id="main")
         self._title = Bar(self._draw_title, panel=True)
         self._empty = Pager(self._explain_emptiness)
-        self._search = SearchBox("words  agent:  model:  tool:  error:  status:  conversation:  >2s")
-        self._problem = Bar(lambda width: [(f" ! {self._trouble}", "warning")])
+        self._search = SearchBox("words  agent:  tool:  status:  since:1h  >2s  cost>0.01  score:  -term")
+        self._problem = Pager()
+        self._problem.id = "problem"
 
     def compose(self) -> ComposeResult:
         yield self._title
@@ -87,7 +90,8 @@ class ListScreen(ViewerScreen):
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
-        self._empty.can_focus = False
+        self._empty.can_focus = self._problem.can_focus = False
+        self._search.value = self._filter.query
         self._follow()
         self.set_interval(0.05, self._follow)
         self.set_interval(0.2, self._show_progress)
@@ -122,35 +126,51 @@ class ListScreen(ViewerScreen):
             self._relist()
         if loading:
             return
-        visible = self._traces[self._rows.top : self._rows.top + self._rows.size.height]
-        stale = [trace for trace in visible if not self._summaries.is_current(trace, with_input=True)]
+        rows = self._traces[self._rows.top : self._rows.top + self._rows.size.height]
+        visible = [trace for row in rows for trace in self._runs.get(row, [row])]
+        stale = [trace for trace in visible if not self._summaries.is_current(trace, with_text=True)]
         if stale and not self.is_busy("summaries"):
             self.in_background(
                 "summaries", lambda: [self._summaries.of(each, True) for each in stale], lambda _: self._rows.refresh()
             )
 
-    def _relist(self, to_top: bool = False) -> None:
-        wanted, key, descending = self._filter, self._summaries.sort_key(self._column), self._descending
-        loaded = self._loader.progress is None
+    def _summary(self, runs: list[Trace], with_text: bool) -> Summary:
+        summaries = self._summaries
+        return summaries.of(runs[0], with_text) if len(runs) == 1 else summaries.of_conversation(runs, with_text)
 
-        def arrange() -> list[Trace]:
-            traces = list(self._loader.store.traces.values())
+    def _relist(self, to_top: bool = False) -> None:
+        wanted, column, descending, grouped = self._filter, self._column, self._descending, self._is_grouped
+        loaded, store = self._loader.progress is None, self._loader.store
+
+        def arrange() -> tuple[list[Trace], dict[Trace, list[Trace]]]:
+            traces = list(store.traces.values())
+            if len(self._summaries.known) > len(traces):
+                self._summaries.keep_only(store.traces)
             if wanted.query:  # ends early once the filter is outdated
                 traces = [trace for trace in traces if wanted is self._filter and wanted.admits(trace)]
-            return sorted(traces, key=key, reverse=descending)
+            runs = _by_conversation(traces) if grouped else {}
 
-        self.in_background("list", arrange, lambda traces: self._take(traces, loaded, to_top))
+            def key(row: Trace) -> Any:
+                return SORT_KEYS[column](self._summary(runs.get(row, [row]), with_text=column == "input"))
+
+            rows = sorted(runs or traces, key=attrgetter("start") if column == "started" else key, reverse=descending)
+            return rows, runs
+
+        self.in_background("list", arrange, lambda found: self._take(*found, loaded, to_top))
         self.query(Bar).refresh()
 
-    def _take(self, traces: list[Trace], loaded: bool, to_top: bool) -> None:
+    def _take(self, traces: list[Trace], runs: dict[Trace, list[Trace]], loaded: bool, to_top: bool) -> None:
         selected = self._selected if self._settled and not to_top else None
-        self._traces = traces
+        selected = next((row for row, members in runs.items() if selected in members), selected)
+        self._traces, self._runs = traces, runs
         self._rows.show(len(traces), traces.index(selected) if selected in traces else 0)
         if to_top:
             self._rows.select(0)
         self._empty.display = loaded and not traces
         self._empty.show(self._explain_emptiness)
         self._problem.display = bool(self._trouble)
+        self._problem.styles.height = len(textwrap.wrap(self._trouble, max(self.size.width - 6, 8)))
+        self._problem.show(self._explain_trouble)
         self.query(Bar).refresh()
         if loaded and not self._was_loaded:
             self._was_loaded = True
@@ -170,6 +190,9 @@ class ListScreen(ViewerScreen):
             self._rows.select(self._traces.index(chosen[0]))
             self.action_open()
 
+    def _explain_trouble(self) -> list[Block]:
+        return [Block(self._trouble, "warning", [("! ", "warning")], [("  ", "")])]
+
     def _explain_emptiness(self) -> list[Block]:
         if self._loader.store.traces:
             return [Block(), Block("No trace matches the filter. Escape clears it.", "muted")]
@@ -184,7 +207,9 @@ class ListScreen(ViewerScreen):
 
     def _draw_title(self, width: int) -> Line:
         total, progress = len(self._loader.store.traces), self._loader.progress
-        counted = f"{len(self._traces):,} of " * bool(self._filter.query) + text.plural(total, "trace")
+        shown = sum(map(len, self._runs.values())) if self._runs else len(self._traces)
+        counted = f"{shown:,} of " * bool(self._filter.query) + text.plural(total, "trace")
+        counted += f" in {text.plural(len(self._runs), 'conversation')}" * bool(self._runs)
         right: Line = [(f" {counted} ", "")]
         if progress is not None:
             done = round(progress * 12)
@@ -197,45 +222,70 @@ class ListScreen(ViewerScreen):
             [(" agent-trace  ", "accent bold"), (hint or place, "warning" if hint else "muted")], right, width
         )
 
+    def _widths(self, width: int) -> dict[str, int]:
+        wide = width >= 110
+        widths = {"status": 13 if wide else 3, "started": 16 if wide else 12, "name": max(width // 7, 12)}
+        widths |= {"runs": 5} if self._runs else {}
+        widths |= {"input": 0, "scores": width // 6} if self._loader.store.has_scores else {"input": 0}
+        widths |= {"duration": 10, "tokens": 8, "cost": 9}
+        return widths | {"input": max(width - sum(widths.values()), 0)}
+
+    def _columns(self, cells: dict[str, Line], width: int) -> Line:
+        line: Line = []
+        for column, room in self._widths(width).items():
+            cell = cells.get(column, [])
+            line += spread([], cell, room) if column in _FIGURES else [*fit(cell, room - 1), (" ", "")]
+        return line
+
     def _draw_header(self, width: int) -> Line:
-        cells = {column: (column, "muted") for column in _SORT_ORDER}
-        if _widths(width - 2)["status"] < len("status"):
-            cells["status"] = ("", "muted")
-        cells[self._column] = (cells[self._column][0] + ("↓" if self._descending else "↑"), "accent")
-        return [(" ", ""), *_columns(cells, width - 2)]
+        widths = self._widths(width - 2)
+        names = {column: "" if column == "status" and room < len(column) else column for column, room in widths.items()}
+        cells = {column: [(name, "muted")] for column, name in names.items()}
+        cells[self._column] = [(names.get(self._column, "") + ("↓" if self._descending else "↑"), "accent")]
+        return [(" ", ""), *self._columns(cells, width - 2)]
 
     def _press_header(self, x: int) -> None:
-        for column, room in _widths(self._rows.line_width - 1).items():
-            if 0 < x <= room:
+        for column, room in self._widths(self._rows.line_width - 1).items():
+            if 0 < x <= room and column in _SORT_ORDER:
                 self._sort_by(column)
             x -= room
 
+    def _summary_to_draw(self, trace: Trace) -> Summary | None:
+        """One that is known, or quick to make."""
+        runs, known = self._runs.get(trace, [trace]), self._summaries.known
+        unread = [each for each in runs if each not in known or known[each].version != each.version]
+        if sum(len(each.spans) for each in unread) >= _QUICK_SPANS:
+            return known.get(trace) if len(runs) == 1 else None
+        for each in unread:
+            self._summaries.of(each, with_text=True)
+        return self._summaries.known.get(trace) if len(runs) == 1 else self._summaries.of_conversation(runs)
+
     def _draw_trace(self, index: int, width: int) -> Line:
         trace, wide = self._traces[index], width >= 110
-        summary = self._summaries.known.get(trace)
-        if (summary is None or summary.version != trace.version) and len(trace.spans) < _QUICK_SPANS:
-            summary = self._summaries.of(trace, with_input=True)
-        cells = {"started": (text.clock(trace.start, "%m-%d %H:%M:%S" if wide else "%m-%d %H:%M"), "muted")}
-        if summary:
+        cells = {
+            "started": [(text.clock(trace.start, "%m-%d %H:%M:%S" if wide else "%m-%d %H:%M"), "muted")],
+            "runs": [(f"{len(self._runs.get(trace, ())):>4}", "accent")],
+        }
+        if summary := self._summary_to_draw(trace):
+            cells |= {column: [(figure, "")] for column, figure in tables.figures(summary).items()}
             cells |= {
-                "status": (STATUS_MARKS[summary.status] + f" {summary.status}" * wide, summary.status),
-                "name": (text.one_line(summary.name), "agent bold"),
-                "input": (summary.input or "", ""),
-                "duration": (text.duration(summary.duration), ""),
-                "tokens": (text.count(summary.usage.tokens), ""),
-                "cost": (text.dollars(summary.usage.cost), ""),
+                "status": [(STATUS_MARKS[summary.status] + f" {summary.status}" * wide, summary.status)],
+                "name": [(text.one_line(summary.name), "agent bold")],
+                "input": tables.input_or_error(summary, self._widths(width)["input"]),
+                "scores": [(tables.score_text(summary), "accent")],
             }
         if trace is self._marked:
-            cells["status"] = ("A", "match bold")
-        return _columns(cells, width)
+            cells["status"] = [("A", "match bold")]
+        return self._columns(cells, width)
 
     def _sort_by(self, column: str) -> None:
-        self._descending = not self._descending if column == self._column else column not in ("name", "input")
+        self._descending = not self._descending if column == self._column else column not in ("name", "input", "scores")
         self._column = column
         self._relist(to_top=True)
 
     def action_sort(self) -> None:
-        self._sort_by(_SORT_ORDER[(_SORT_ORDER.index(self._column) + 1) % len(_SORT_ORDER)])
+        order = [column for column in _SORT_ORDER if column != "scores" or self._loader.store.has_scores]
+        self._sort_by(order[(order.index(self._column) + 1) % len(order)])
 
     def action_reverse(self) -> None:
         self._sort_by(self._column)
@@ -254,6 +304,8 @@ class ListScreen(ViewerScreen):
         self._relist()
 
     def on_input_changed(self, event: Input.Changed) -> None:
+        if event.value == self._filter.query and not self._filter_problem:
+            return
         self._settled = self._settled or bool(event.value)
         try:
             self._filter, self._filter_problem = TraceFilter(event.value, self._summaries), ""
@@ -267,7 +319,22 @@ class ListScreen(ViewerScreen):
             act(trace)
 
     def action_open(self, at_error: bool = False) -> None:
-        self._with_selected(lambda trace: self.app.push_screen(TraceScreen(trace, at_error)))
+        def open_row(row: Trace) -> None:
+            runs, store = self._runs.get(row, [row]), self._loader.store
+            if len(runs) > 1 and not at_error:
+                self.app.push_screen(ConversationScreen(store, runs[0]))
+            else:
+                failed = (trace for trace in runs[:-1] if self._summaries.of(trace).status == "error")
+                self.app.push_screen(TraceScreen(store, next(failed, row), at_error))
+
+        self._with_selected(open_row)
+
+    def action_group(self) -> None:
+        self._settled, self._is_grouped = True, not self._is_grouped
+        self._relist()
+
+    def action_conversation(self) -> None:
+        self._with_selected(lambda trace: self.app.push_screen(ConversationScreen(self._loader.store, trace)))
 
     def action_replay(self) -> None:
         self._with_selected(self.save_replay)
@@ -278,7 +345,7 @@ class ListScreen(ViewerScreen):
             self.say(f"Copied {trace.trace_id}")
 
     def action_totals(self) -> None:
-        self.app.push_screen(TotalsScreen(self._traces))
+        self.app.push_screen(TotalsScreen([trace for row in self._traces for trace in self._runs.get(row, [row])]))
 
     def action_diff(self) -> None:
         self._settled = True

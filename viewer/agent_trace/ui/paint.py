@@ -1,52 +1,21 @@
-"""Colours, and turning lines into strips. No text here passes through a markup parser."""
+"""The theme, and turning lines into strips. No text here passes through a markup parser."""
 
 from functools import cache
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual.app import App
 from textual.strip import Strip
 from textual.theme import Theme
 
-from agent_trace.text import printable
-
-# Pieces of text, each with the names of its styles, such as "agent bold".
-Line = list[tuple[str, str]]
-
-_COLOURS = {  # dark, light
-    "background": ("#14171e", "#fcfcfa"),
-    "panel": ("#1f242f", "#ecedef"),
-    "cursor": ("#2b3650", "#d8e3f8"),
-    "text": ("#d5d9e2", "#23272f"),
-    "muted": ("#8b93a5", "#646c7a"),
-    "faint": ("#4a5263", "#b0b6c0"),
-    "accent": ("#7fb0ff", "#1c5fd0"),
-    "agent": ("#c4a2ff", "#7240c8"),
-    "model": ("#7fb0ff", "#1c5fd0"),
-    "tool": ("#5fd0bd", "#06776a"),
-    "ok": ("#8fcf82", "#2a7a2e"),
-    "warning": ("#e8bb6a", "#94600a"),
-    "error": ("#ff7f88", "#c42433"),
-}
-_ALIASES = {
-    **dict.fromkeys(("message", "log", "wrapper", "missing", "cancelled", "info", "same"), "muted"),
-    **dict.fromkeys(("backoff", "recovered", "unfinished", "changed"), "warning"),
-    "span": "text",
-    "running": "accent",
-    "added": "ok",
-    "removed": "error",
-}
-
-
-def _colour(name: str, dark: bool) -> str:
-    return _COLOURS[_ALIASES.get(name, name)][not dark]
+from agent_trace.pages import palette
+from agent_trace.pages.blocks import Line, fit
 
 
 def theme(name: str) -> Theme:
     dark = name == "dark"
-    colours = {each: _colour(each, dark) for each in _COLOURS}
+    colours = {each: palette.colour(each, dark) for each in palette.COLOURS}
     return Theme(
         name,
         dark=dark,
@@ -72,34 +41,15 @@ def theme(name: str) -> Theme:
 @cache
 def _style(names: str, background: str, dark: bool, no_color: bool) -> Style:
     words = names.split()
-    colour = next((word for word in words if word in _COLOURS or word in _ALIASES), "text")
+    colour = next((word for word in words if word in palette.COLOURS or word in palette.ALIASES), "text")
     matched, selected = "match" in words, background == "cursor"
     emphasis = Style(bold="bold" in words, italic="italic" in words, underline="underline" in words, reverse=matched)
     if no_color:
-        quiet = _ALIASES.get(colour, colour) in ("muted", "faint")
+        quiet = palette.ALIASES.get(colour, colour) in ("muted", "faint")
         return emphasis + Style(reverse=matched != selected, dim=quiet and not selected)
-    return emphasis + Style(color=_colour("warning" if matched else colour, dark), bgcolor=_colour(background, dark))
-
-
-def width_of(line: Line) -> int:
-    return sum(cell_len(piece) for piece, _ in line)
-
-
-def fit(line: Line, width: int) -> Line:
-    """Exactly `width` cells of safe text: padded, or cut with an ellipsis."""
-    fitted: Line = []
-    for piece, style in line:
-        piece = printable(piece[: 4 * width + 4]).replace("\n", " ")
-        size = cell_len(piece)
-        if size > width:
-            return [*fitted, (set_cell_size(piece, width - 1) + "…", style)] if width > 0 else fitted
-        fitted.append((piece, style))
-        width -= size
-    return [*fitted, (" " * width, "")]
-
-
-def spread(left: Line, right: Line, width: int) -> Line:
-    return fit(left, max(width - width_of(right), 0)) + right
+    return emphasis + Style(
+        color=palette.colour("warning" if matched else colour, dark), bgcolor=palette.colour(background, dark)
+    )
 
 
 def highlighted(line: Line, needle: str) -> Line:

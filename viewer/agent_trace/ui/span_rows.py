@@ -5,16 +5,17 @@ from collections.abc import Set
 from operator import attrgetter
 
 from agent_trace import text
-from agent_trace.analysis.conversation import SPEAKERS, Conversations
-from agent_trace.analysis.outline import GLYPHS, Outline, marks
-from agent_trace.analysis.tree import Node, ancestors
+from agent_trace.analysis.conversation import Conversations
+from agent_trace.analysis.outline import Outline
+from agent_trace.nodes import Node, ancestors
+from agent_trace.pages import spans
+from agent_trace.pages.blocks import Line, fit, spread
 from agent_trace.spans import Kind
-from agent_trace.ui.paint import Line, fit, highlighted, spread
+from agent_trace.ui.paint import highlighted
 
 _ORDER = attrgetter("order")
 _QUIET = (Kind.MESSAGE, Kind.LOG, Kind.WRAPPER)
-_EMPHASIS = {Kind.AGENT: "bold", Kind.MESSAGE: "bold"}
-_PREVIEW_LIMIT = 200_000
+_FIGURE_WIDTHS = {"time": 8, "own": 8, "tokens": 8, "cost": 9}
 
 
 class SpanRows:
@@ -71,9 +72,9 @@ class SpanRows:
         figures = ["time"]
         if usage.tokens is not None:
             figures += ["own", "tokens"] if width >= 110 else ["tokens"]
-        if usage.cost is not None and width >= 70:
+        if usage.spent is not None and width >= 70:
             figures.append("cost")
-        rest = width - 8 * len(figures) - 1
+        rest = width - sum(map(_FIGURE_WIDTHS.__getitem__, figures)) - 1
         return rest - rest * 3 // 10, figures, rest * 3 // 10
 
     def header(self, width: int) -> Line:
@@ -81,7 +82,7 @@ class SpanRows:
         span = text.duration(self.outline.end - self.outline.start)
         return [
             *fit([(text.dotted("spans", *self._modes()), "muted")], names),
-            ("".join(f"{name:>8}" for name in figures) + " ", "muted"),
+            ("".join(name.rjust(_FIGURE_WIDTHS[name]) for name in figures) + " ", "muted"),
             *spread([("0", "muted")], [(span, "muted")], waterfall),
         ]
 
@@ -102,27 +103,22 @@ class SpanRows:
         faded = (self.shows_critical_path and not critical) or (self.matches is not None and not matched)
         colour = "muted" if faded else "error" if node.span.failed else node.kind
         folded = node.span.span_id in self.folded and self.outline.has_children(node)
-        label = SPEAKERS.get(node.label, node.label) if node.kind is Kind.MESSAGE else node.label
         name: Line = [
             (self.outline.guide(node, max(names // 4, 3)), "faint"),
-            (f"{GLYPHS[node.kind]} ", colour),
-            (text.one_line(label), f"{colour} {_EMPHASIS.get(node.kind, '')}" + " underline" * matched),
+            *spans.name(node, colour, "underline" * matched),
             (f" +{node.size - 1:,}" * folded, "accent bold"),
-            *((f" {mark}", style) for mark, style in marks(node)),
+            *spans.spaced_marks(node),
+            *spans.preview(self.conversations, node),
         ]
-        if node.span.size < _PREVIEW_LIMIT:
-            name.append((f" {self.conversations.preview(node)}", "error" if node.span.failed else "muted"))
-        values = {
-            "time": "" if node.kind in (Kind.MESSAGE, Kind.LOG) else text.duration(node.duration),
-            "own": text.count(node.direct.tokens),
-            "tokens": text.count(node.total.tokens),
-            "cost": text.dollars(node.total.cost),
-        }
+        values = spans.figures(node)
         gap, bar = self.outline.bar(node, waterfall)
         quiet = faded or node.kind in _QUIET
         return [
             *fit(highlighted(name, self.needle), names),
-            *((f"{values[each]:>8}", "muted" if quiet or each == "own" else "") for each in figures),
+            *(
+                (values[each].rjust(_FIGURE_WIDTHS[each]), "muted" if quiet or each == "own" else "")
+                for each in figures
+            ),
             ("*" if critical else " ", "warning bold"),
             (" " * gap + bar, "faint" if quiet else colour),
         ]

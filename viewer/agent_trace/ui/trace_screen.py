@@ -13,27 +13,30 @@ from textual.widgets import Footer, Input
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations
 from agent_trace.analysis.findings import Finding, findings
-from agent_trace.analysis.outline import STATUS_MARKS
 from agent_trace.analysis.search import contains
-from agent_trace.analysis.totals import describe_trace
-from agent_trace.analysis.tree import Node, Tree
+from agent_trace.analysis.tree import Tree
+from agent_trace.dialects import scores
+from agent_trace.nodes import Node
+from agent_trace.pages.blocks import Line, spread
+from agent_trace.pages.detail import PAGES
+from agent_trace.pages.spans import STATUS_MARKS, describe_trace, finding_line
+from agent_trace.sources.store import Store
 from agent_trace.spans import Kind, Trace
 from agent_trace.ui import garbage
-from agent_trace.ui.base import SEARCH_KEY, TALL, SearchBox, ViewerScreen
-from agent_trace.ui.detail import PAGES
-from agent_trace.ui.pages import TotalsScreen
-from agent_trace.ui.paint import Line, spread
+from agent_trace.ui.base import SEARCH_KEY, TALL, OpenTrace, SearchBox, ViewerScreen
+from agent_trace.ui.conversation_screen import ConversationScreen
 from agent_trace.ui.span_rows import SpanRows
+from agent_trace.ui.totals_screen import TotalsScreen
 from agent_trace.ui.widgets import Bar, Pager, Rows
 
-_SEVERITY_MARKS = {"error": "✗", "warning": "!", "info": "·"}
 _TABS = [f" {number} {title} " for number, title in enumerate(PAGES, 1)]
 
 
 def _read(trace: Trace) -> Conversations:
     conversations = Conversations(Tree(trace))
     conversations.prepare()
-    _ = conversations.tree.critical_path, conversations.tree.status  # here, so that no key press pays for them
+    tree = conversations.tree
+    _ = tree.critical_path, tree.status, tree.usage, tree.agents  # here, so that no key press pays for them
     garbage.spare(conversations.tree.span_count, replaces_others=True)
     return conversations
 
@@ -58,14 +61,18 @@ class TraceScreen(ViewerScreen):
         Binding("c", "critical_path", show=False),
         Binding("m", "toggle_kind('message')", show=False),
         Binding("w", "toggle_kind('wrapper')", show=False),
+        Binding("C", "conversation", show=False),
+        Binding("left_square_bracket", "other_run(-1)", show=False),
+        Binding("right_square_bracket", "other_run(1)", show=False),
+        Binding("o", "follow_link", show=False),
         Binding("y", "copy", show=False),
         Binding("r", "replay", show=False),
         *(Binding(str(page + 1), f"page({page})", show=False) for page in range(len(PAGES))),
     ]
 
-    def __init__(self, trace: Trace, at_error: bool = False) -> None:
+    def __init__(self, store: Store, trace: Trace, at_error: bool = False, at_span: str = "") -> None:
         super().__init__()
-        self._trace = trace
+        self._store, self._trace, self._first_span = store, trace, at_span
         self._spans: SpanRows | None = None
         self._findings: list[Finding] | None = None
         self._wants_error = at_error
@@ -113,11 +120,15 @@ class TraceScreen(ViewerScreen):
             self.in_background("tree", partial(_read, self._trace), self._take_tree)
 
     def _take_tree(self, conversations: Conversations) -> None:
-        self._figures = describe_trace(conversations.tree)
+        runs = self._store.runs_with(self._trace)
+        place = f"run {runs.index(self._trace) + 1} of {len(runs)}" if len(runs) > 1 and self._trace in runs else ""
+        latest = scores.latest(scores.evaluations(self._trace)).values()
+        self._figures = text.dotted(describe_trace(conversations.tree), place, " ".join(map(str, latest)))
         if self._spans is None:
             self._spans = SpanRows(conversations, shows_messages=self.app.size.height >= TALL)
             self._rows.show(len(self._spans.rows), 0)
-            self._show_detail()
+            start = conversations.tree.agents or self._spans.rows
+            self._go_to(self._first_span if self._first_span in conversations.tree.by_id else start[0].span.span_id)
         else:
             self._rearrange(lambda spans: setattr(spans, "conversations", conversations))
         if self._search.value and not self.is_busy("search"):
@@ -195,9 +206,7 @@ class TraceScreen(ViewerScreen):
         return [(title, "muted"), ("─" * (width - len(title)), "faint")]
 
     def _draw_finding(self, index: int, width: int) -> Line:
-        finding = (self._findings or [])[index]
-        title = f"{_SEVERITY_MARKS[finding.severity]} {finding.title:<11}"
-        return [(title, f"{finding.severity} bold"), (finding.summary, "muted" if finding.severity == "info" else "")]
+        return finding_line((self._findings or [])[index])
 
     def _draw_tabs(self, width: int) -> Line:
         return [(tab, "accent bold underline" if page == self._page else "muted") for page, tab in enumerate(_TABS)]
@@ -305,7 +314,7 @@ class TraceScreen(ViewerScreen):
 
         def search() -> set[str] | None:
             wanted = (span for span in spans if needle == self._search.value.lower())  # ends early once outdated
-            return {span.span_id for span in wanted if contains(span, needle)} if needle else None
+            return {span.span_id for span in wanted if contains(self._trace, span, needle)} if needle else None
 
         def show(matches: set[str] | None) -> None:
             def apply(spans: SpanRows) -> None:
@@ -331,11 +340,27 @@ class TraceScreen(ViewerScreen):
             self._rows.move_to_next(lambda index: rows[index].span.span_id in matches, step)
 
     def action_copy(self) -> None:
-        def copy(page: str) -> None:
-            self.app.copy_to_clipboard(page)
-            self.say(f"Copied {text.plural(len(page), 'character')}")
+        self.copy_page(self._pager)
 
-        self.in_background("copy", self._pager.as_text, copy)
+    def action_conversation(self) -> None:
+        self.app.push_screen(ConversationScreen(self._store, self._trace))
+
+    def action_other_run(self, step: int) -> None:
+        runs = self._store.runs_with(self._trace)
+        wanted = runs.index(self._trace) + step if self._trace in runs else -1
+        if 0 <= wanted < len(runs):
+            self.app.switch_screen(TraceScreen(self._store, runs[wanted]))
+        else:
+            self.say(f"No {'later' if step > 0 else 'earlier'} run of this conversation is loaded.")
+
+    def action_follow_link(self) -> None:
+        if self._spans and (node := self._selected):
+            conversations = self._spans.conversations
+            links = [link for each in (node, *conversations.tree.agents) for link in conversations.data(each).links]
+            if link := next((each for each in links if each.trace_id in self._store.traces), None):
+                self.post_message(OpenTrace(self._store.traces[link.trace_id], link.span_id))
+            else:
+                self.say(f"Trace {links[0].trace_id} is not loaded." if links else "This run links to no other.")
 
     def action_totals(self) -> None:
         self.app.push_screen(TotalsScreen([self._trace]))

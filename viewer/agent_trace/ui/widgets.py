@@ -2,8 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import ClassVar
 
@@ -15,8 +14,9 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.widget import Widget
 
+from agent_trace.pages.blocks import Block, Line, Page, plain, width_of
 from agent_trace.text import printable
-from agent_trace.ui.paint import Line, highlighted, paint, width_of
+from agent_trace.ui.paint import highlighted, paint
 
 _FAR = 10**9
 _SEEKING = 3 * _FAR
@@ -89,6 +89,7 @@ class Rows(_Lines):
         super().__init__(id=id)
         self._draw, self._on_move, self._on_choose = draw, on_move, on_choose
         self.count = self.cursor = 0
+        self.selectable: Callable[[int], bool] | None = None  # the cursor passes over other rows
 
     def show(self, count: int, cursor: int) -> None:
         """New rows, with the cursor's row left where it is on the screen."""
@@ -109,7 +110,13 @@ class Rows(_Lines):
 
     def action_move(self, lines: int) -> None:
         if self.count:
-            self.select(self.cursor + lines)
+            wanted = max(min(self.cursor + lines, self.count - 1), 0)
+            if self.selectable:
+                onward, back = range(wanted, self.count), range(wanted, -1, -1)
+                wanted = next(filter(self.selectable, chain(onward, back) if lines > 0 else chain(back, onward)))
+            self.select(wanted)
+            if lines < 0 and self.selectable and not any(map(self.selectable, range(wanted))):
+                self._set_height(self.count, max(wanted - self.size.height + 1, 0))  # what is above comes into view
             self._on_move()
 
     def move_to_next(self, wanted: Callable[[int], bool], step: int) -> None:
@@ -135,19 +142,6 @@ class Rows(_Lines):
         return paint([gutter, *line], width, self.app, background)
 
 
-@dataclass
-class Block:
-    """Text to wrap. `lead` starts its first line, and `hang` the others."""
-
-    text: str = ""
-    style: str = ""
-    lead: Line = field(default_factory=list)
-    hang: Line = field(default_factory=list)
-
-
-Document = Callable[[], Iterable[Block]]
-
-
 def _wrapped(block: Block, width: int) -> Iterator[Line]:
     prefix = block.lead
     room = max(width - max(width_of(block.lead), width_of(block.hang)), 8)
@@ -163,7 +157,7 @@ def _wrapped(block: Block, width: int) -> Iterator[Line]:
 class Pager(_Lines):
     """Shows a document, reading and wrapping it only as far as it is scrolled."""
 
-    def __init__(self, document: Document = tuple) -> None:
+    def __init__(self, document: Page = tuple) -> None:
         super().__init__()
         self.needle = ""
         self._document = document
@@ -171,20 +165,16 @@ class Pager(_Lines):
         self._rest: Iterator[Line] = iter(())
         self._wanted_top = self._wrapped_to = 0
 
-    def show(self, document: Document, keep_place: bool = False) -> None:
+    def show(self, document: Page, keep_place: bool = False) -> None:
         self._document, self._lines, self._wrapped_to = document, [], self.line_width
         width = self._wrapped_to - 2
         self._rest = (line for block in document() for line in _wrapped(block, width)) if width > 0 else iter(())
         self._go_to(self.top if keep_place else 0)
 
     def as_text(self) -> str:
-        # A lead that repeats on every line is a margin rather than content.
-        return printable(
-            "\n".join(
-                "".join(piece for piece, _ in block.lead if block.lead != block.hang) + block.text
-                for block in self._document()
-            )
-        )
+        whole = (block.text if block.role == "quote" else plain(block.lead) + block.text for block in self._document())
+        lines = (line.rstrip(" ") for line in whole)
+        return printable("\n".join(lines))
 
     def go_to_match(self) -> None:
         """Bring the first line that holds `needle` into view, if there is one."""

@@ -1,0 +1,143 @@
+"""An agent run as one conversation: what was asked, everything that was said, and the answer."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, takewhile
+
+from msgspec import Struct
+
+from agent_trace.analysis.conversation import Conversations
+from agent_trace.dialects import content
+from agent_trace.dialects.items import INSTRUCTIONS, Item
+from agent_trace.dialects.sdks import spanwise
+from agent_trace.nodes import Node
+from agent_trace.spans import Kind
+
+# These are told among the messages, but nobody said them.
+HANDOFF, SENT_BACK = NOTICES = "handoff", "answer_sent_back"
+
+
+class Entry(Struct):
+    """`call` is the model call that said it. It is `earlier` if it was said before this run."""
+
+    item: Item
+    time: int
+    call: Node | None = None
+    earlier: bool = False
+
+
+def transcript(conversations: Conversations, agent: Node | None) -> Iterator[Entry]:
+    """Everything said in one agent run, each item once. None stands for the calls outside any agent."""
+    recorded = conversations.message_spans(agent)
+    said = _from_message_spans(conversations, agent) if recorded else _from_requests(conversations, agent)
+    notices = deque(sorted(_notices(conversations, agent), key=lambda notice: notice.time))
+    for entry in said:
+        while notices and (notices[0].time < entry.time or (entry.call and notices[0].time <= entry.call.start)):
+            yield notices.popleft()
+        yield entry
+    yield from notices
+
+
+def _notices(conversations: Conversations, agent: Node | None) -> Iterator[Entry]:
+    for tool in conversations.members(agent, Kind.TOOL):
+        if tool.handoff:
+            yield Entry(Item(HANDOFF, f"{tool.agent_name} handed off to {tool.handoff}"), tool.end)
+    for node in conversations.members(agent, Kind.OTHER):
+        if node.span.facts.failed_check:
+            yield Entry(Item(SENT_BACK, conversations.why_sent_back(node)), node.start - 1)
+    if conversations.message_spans(agent):  # which do not hold the instructions of an agent that takes over
+        for before, call in pairwise(conversations.members(agent, Kind.MODEL)):
+            if call.agent_name != before.agent_name and (instructions := conversations.exchange(call).instructions):
+                yield Entry(Item(INSTRUCTIONS, instructions, name=call.agent_name), call.start)
+
+
+def _from_message_spans(conversations: Conversations, agent: Node | None) -> Iterator[Entry]:
+    calls = conversations.members(agent, Kind.MODEL)
+    if calls and (instructions := conversations.exchange(calls[0]).instructions):
+        yield Entry(Item(INSTRUCTIONS, instructions), 0)
+    for node in conversations.message_spans(agent):
+        if item := conversations.message(node):
+            call = node.parent if node.parent and node.parent.kind is Kind.MODEL else None
+            yield Entry(item, node.start, call, node.span.facts.from_history)
+
+
+def _from_requests(conversations: Conversations, agent: Node | None) -> Iterator[Entry]:
+    calls = conversations.members(agent, Kind.MODEL)
+    said = False
+    for index, call in enumerate(calls):
+        turn = conversations.turn(call)
+        new = turn.new_items
+        if said and not any(item.is_result for item in new):
+            yield from _tool_results(conversations, agent, index - 1)
+        if turn.new_instructions:
+            yield Entry(Item(INSTRUCTIONS, turn.new_instructions), call.start)
+        history = 0 if index else _count_earlier(new)
+        yield from (Entry(item, call.start, earlier=number < history) for number, item in enumerate(new))
+        yield from (Entry(item, call.end, call) for item in turn.exchange.response)
+        said = said or bool(turn.exchange.request or turn.exchange.response)
+    if said:
+        yield from _tool_results(conversations, agent, len(calls) - 1)
+    elif agent:
+        own = content.exchange(conversations.data(agent))
+        yield from (Entry(item, agent.start) for item in own.request)
+        yield from (Entry(item, agent.end) for item in own.response)
+
+
+def _count_earlier(request: list[Item]) -> int:
+    """A run's own input is what follows the last thing that the model said."""
+    own = takewhile(lambda item: item.type.startswith("input") or item.is_result, reversed(request))
+    return len(request) - sum(1 for _ in own)
+
+
+def _tool_results(conversations: Conversations, agent: Node | None, call_index: int) -> Iterator[Entry]:
+    """From the tools' own spans, for when no request holds them."""
+    for tool in conversations.tools_after(agent, call_index):
+        call = conversations.tool_call(tool)
+        failure = [Item("tool_result_text", conversations.preview(tool), call.tool_use_id, is_error=True)]
+        yield from (Entry(item, tool.end) for item in call.result or failure * tool.span.failed)
+
+
+def question(conversations: Conversations, whole: bool = False) -> str | None:
+    """What the user asked in this trace, rather than in the history before it. It may be a preview, unless `whole`."""
+    tree = conversations.tree
+    agent = tree.agents[0] if tree.agents else None
+    data = conversations.data(agent or tree.tops[0])
+    is_enough = agent and not (whole and spanwise.was_cut(data, spanwise.INPUT_MESSAGES))
+    if is_enough and (asked := _last_input(content.exchange(data).request)):
+        return asked
+    for call in conversations.members(agent, Kind.MODEL)[:1]:
+        if asked := _last_input(conversations.exchange(call).request):
+            return asked
+    return content.plain_input_output(data)[0] or None
+
+
+def _last_input(request: Sequence[Item]) -> str:
+    return next((item.content for item in reversed(request) if item.type == "input_text"), "")
+
+
+def answer(conversations: Conversations, agent: Node | None) -> str | None:
+    """None if the run gave none, or it was not recorded."""
+    if agent and agent.status != "ok":
+        return None
+    calls = conversations.members(agent, Kind.MODEL)
+    data = conversations.data(agent or conversations.tree.tops[0])
+    if agent and agent.span.facts.from_spanwise:
+        if content.finish_reason(data) == "approval":
+            return None
+        # Middleware or a tool may have had the last word, and only the agent's span says so.
+        if not spanwise.was_cut(data, spanwise.OUTPUT_MESSAGES) and (said := _text(content.exchange(data).response)):
+            return said
+        for tool in conversations.tools_after(agent, len(calls) - 1) if calls else ():
+            if spanwise.ends_run(conversations.data(tool)):
+                return "".join(item.content for item in conversations.tool_call(tool).result) or None
+    if calls and (said := _text(conversations.exchange(calls[-1]).response)):
+        return said
+    if agent and agent.span.facts.from_spanwise:
+        return None
+    return _text(content.exchange(data).response) or content.plain_input_output(data)[1] or None
+
+
+def _text(response: list[Item]) -> str:
+    """What follows the last tool call or result."""
+    last = takewhile(lambda item: item.type != "tool_use" and not item.is_result, reversed(response))
+    return "".join(reversed([item.content for item in last if item.type == "output_text"]))

@@ -1,0 +1,107 @@
+"""LangChain and LangGraph, as LangSmith and Langfuse record them: the metadata of a graph, and serialised objects."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from agent_trace.dialects import bodies
+from agent_trace.dialects.dialect import FRAMEWORK, Dialect, at, has_key
+from agent_trace.dialects.items import is_message, result_text
+from agent_trace.nodes import Node
+from agent_trace.spans import Attributes, Facts, Kind
+from agent_trace.text import as_text, parsed
+
+_METADATA = ("langsmith.metadata.", "langfuse.observation.metadata.")
+_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "developer": "system"}
+
+
+def _make_graph_an_agent(graph_node: Node) -> None:
+    """Nothing marks the run of a graph, except that its children are the graph's nodes."""
+    graph = graph_node.parent
+    if graph and graph.kind is Kind.WRAPPER:
+        graph.kind = Kind.AGENT
+
+
+def _identify(facts: Facts, attributes: Attributes) -> Facts:
+    if facts.kind not in (Kind.WRAPPER, Kind.AGENT):
+        return facts
+    # Langfuse writes each value as JSON.
+    metadata = {key.rpartition(".")[2]: as_text(value).strip('"') for key, value in attributes.items()}
+    if metadata.get("lc_agent_name") == facts.name:
+        return replace(facts, kind=Kind.AGENT, agent=facts.name)
+    if metadata.get("langgraph_node") == facts.name:
+        return replace(facts, kind=Kind.WRAPPER, reshape=_make_graph_an_agent)
+    return facts
+
+
+DIALECT = Dialect(
+    rank=FRAMEWORK - 1,
+    recognises=has_key(*_METADATA),
+    conversation=tuple(prefix + key for prefix in _METADATA for key in ("thread_id", "session_id", "conversation_id")),
+    identify=_identify,
+    identify_by=r"(langsmith|langfuse\.observation)\.metadata\.(lc_agent_name|langgraph_node)",
+)
+
+
+def _fields(serialised: Any) -> Any:
+    return serialised.get("kwargs") if isinstance(serialised, dict) and "lc" in serialised else serialised
+
+
+def _message(entry: Any) -> Any:
+    match _fields(entry):
+        case [str(role), content]:
+            return {"role": _ROLES.get(role, role), "content": content}
+        case {"content": _, **fields} as message if "role" not in fields:
+            # LangChain for JavaScript gives the type only as the name of the class.
+            kind = fields.get("type") or as_text(at(entry, "id")).rstrip('"]').rpartition('"')[2]
+            kind = as_text(kind).lower().removesuffix("chunk").removesuffix("message")
+            return message | {"role": _ROLES.get(kind, "user"), "type": None}
+        case str(text):
+            return {"role": "user", "content": text}
+    return entry
+
+
+def _messages(entries: Any) -> Any:
+    if not isinstance(entries, list):
+        return None
+    messages = list(map(_message, entries))
+    return messages if all(map(is_message, messages)) else None
+
+
+def request(recorded: Any) -> Any:
+    """The messages that went into a model, a graph or a provider's client."""
+    match inputs := parsed(recorded):
+        case {"messages": [[dict(), *_] as batch]} | {"prompts": batch}:
+            return _messages(batch)
+        case dict():
+            return _messages(bodies.request_messages(inputs))
+    return _messages(inputs)
+
+
+def response(recorded: Any) -> Any:
+    match outputs := parsed(recorded):
+        case {"generations": [[dict(generation), *_], *_]}:
+            return _messages([generation.get("message") or ["ai", generation.get("text")]])
+        case {"messages": [*_, last]}:  # a graph's whole state
+            return _messages([last])
+    return _messages(bodies.response_messages(outputs))
+
+
+def finish_reason(recorded: Any) -> Any:
+    match outputs := parsed(recorded):
+        case {"generations": [[generation, *_], *_]}:
+            metadata = at(_fields(at(generation, "message")), "response_metadata")
+            return at(generation, "generation_info", "finish_reason") or at(metadata, "stop_reason")
+    return bodies.finish_reason(outputs)
+
+
+def tool_result(recorded: Any) -> Any:
+    """Without the `ToolMessage` around it."""
+    message = _fields(parsed(recorded))
+    return result_text(message.get("content")) if at(message, "tool_call_id") else recorded
+
+
+def documents(recorded: Any) -> Any:
+    found = parsed(recorded)
+    found = at(found, "documents") or at(found, "output") or found
+    return list(map(_fields, found)) if isinstance(found, list) else None
