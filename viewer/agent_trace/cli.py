@@ -315,12 +315,16 @@ def diff(before: str, after: str, as_json: bool) -> None:
 @_source_options
 @_trace_option
 @_where_option
-@click.option("--format", "layout", type=click.Choice(["otlp", "markdown", "replay"], False), required=True)
+@click.option("--format", "layout", type=click.Choice(["otlp", "markdown", "html", "replay"], False), required=True)
 def export(layout: str, **options: Any) -> None:
-    """Write traces as OTLP JSON lines, Markdown or a replay fixture."""
+    """Write traces as OTLP JSON lines, Markdown, one HTML file or a replay fixture."""
     traces = _Chosen(**options).at_least_one()
     if layout == "replay":
         _print([text.to_json(fixture(Tree(_only(traces))))])
+    elif layout == "html":
+        from agent_trace.reports.html import html_lines
+
+        _print(html_lines(map(Tree, traces)))
     elif layout == "markdown":
         _print(line for each in traces for line in markdown.markdown_lines(Tree(each)))
     else:
