@@ -1,1 +1,10 @@
-"""agent-trace: a terminal viewer for agent traces, whichever SDK produced them."""
+"""agent-trace: a viewer for agent traces, whichever SDK produced them. `load` gives them to a script."""
+
+from agent_trace.analysis.runs import Finding, Run, ToolCall
+from agent_trace.api import load
+from agent_trace.dialects.content import Document
+from agent_trace.dialects.items import Item
+from agent_trace.dialects.scores import Evaluation
+from agent_trace.spans import Usage, ViewerError
+
+__all__ = ["Document", "Evaluation", "Finding", "Item", "Run", "ToolCall", "Usage", "ViewerError", "load"]

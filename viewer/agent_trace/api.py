@@ -1,0 +1,29 @@
+"""Traces for scripts."""
+
+import os
+import warnings
+
+from agent_trace.analysis.runs import Run
+from agent_trace.analysis.selection import Selection
+from agent_trace.sources.loader import DEFAULT_DIRECTORY, Loader
+
+
+def load(*paths: str | os.PathLike[str], where: str | None = None) -> list[Run]:
+    """Read traces of any SDK, and return one read-only `Run` for each, oldest first.
+
+    Args:
+        paths: Files or directories of spans and log records, in any format that `agent-trace` opens. The default is
+            `.traces`.
+        where: A filter, as for `--where`, such as `"status:error since:1h"`.
+
+    Raises:
+        ViewerError: If a path does not exist, the paths hold no trace at all, or the filter is not understood.
+
+    A record that had to be skipped gives a `UserWarning`.
+    """
+    selection = Selection(where)
+    store = Loader([os.fspath(path) for path in paths] or [DEFAULT_DIRECTORY]).load()
+    runs = [Run(trace) for trace in selection.traces(store.select(None))]
+    for warning in store.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return runs
