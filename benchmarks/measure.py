@@ -8,6 +8,7 @@ import asyncio
 import gc
 import importlib
 import json
+import resource
 import sys
 import time
 
@@ -58,7 +59,9 @@ async def main(name, route, url, cold=None):
     run, stream = importlib.import_module(f"benchmarks.contenders.{name}").build(route, url, [lookup])
     await ask(run)
     if cold:
-        print(time.time())
+        answered = time.time()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(json.dumps([answered, peak]))
         return
     for call in (run, stream):
         await ask(call, tools=3)
@@ -68,9 +71,8 @@ async def main(name, route, url, cold=None):
         "100 tool turns": (lambda: ask(run, tools=100), 1, 1),
         "Burst chunk": (lambda: ask(stream, chunks=2000), 3, 2000),
         "Paced chunk": (lambda: ask(stream, chunks=300, pace=0.001), 2, 300),
+        "500 at once": (lambda: asyncio.gather(*(ask(run, tools=2, latency=0.05) for _ in range(500))), 1, 500),
     }
-    if route in ("openai", "openrouter", "tributary", "chat_completions"):
-        work["500 at once"] = (lambda: asyncio.gather(*(ask(run, tools=2, latency=0.05) for _ in range(500))), 1, 500)
     figures = {}
     for column, (job, repeats, units) in work.items():
         exported = counter.spans

@@ -7,6 +7,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import contextmanager
@@ -16,22 +17,32 @@ from tests.support.server import free_port
 
 ROOT = Path(__file__).parents[1]
 PEERS = {
-    "peer_pydantic_ai": ["pydantic-ai-slim[openai,anthropic]==2.85.0"],
+    "peer_pydantic_ai": ["pydantic-ai-slim[openai,anthropic,google]==2.85.0"],
     "peer_openai_agents": ["openai-agents==0.30.0", "openinference-instrumentation-openai-agents==2.6.0"],
-    "peer_agno": ["agno==3.1.10", "openinference-instrumentation-agno==1.0.15", "openai", "anthropic"],
-    "peer_strands": ["strands-agents[openai,anthropic]==1.72.0"],
+    "peer_agno": ["agno==3.1.10", "openinference-instrumentation-agno==1.0.15", "openai", "anthropic", "google-genai"],
+    "peer_strands": ["strands-agents[openai,anthropic,gemini]==1.72.0"],
 }
 # Each race: the rivals, and the routes of ours that are compared with the best of them.
+ANY_PROVIDER = [name for name in PEERS if name != "peer_openai_agents"]
 RACES = {
-    "peers": ([(name, "openai") for name in PEERS], ["chat_completions", "openai", "openrouter", "tributary"]),
-    "anthropic-peers": ([(name, "anthropic") for name in PEERS if "openai" not in name], ["anthropic"]),
-    **{f"{route}-floor": ([("bare_litellm", route)], [route]) for route in ("anthropic", "gemini", "litellm")},
+    "chat": ([(name, "chat") for name in PEERS], ["chat_completions", "openai"]),
+    "responses": ([(name, "responses") for name in PEERS], ["openai_responses"]),
+    "anthropic": ([(name, "anthropic") for name in ANY_PROVIDER], ["anthropic"]),
+    "gemini": ([(name, "gemini") for name in ANY_PROVIDER], ["gemini"]),
+    "litellm": ([("bare_litellm", "chat")], ["litellm"]),
 }
-UNITS = {"Cold start": (1, "s"), "Burst chunk": (1e6, "µs"), "Paced chunk": (1e6, "µs")}
+UNITS = {
+    "First start": (1, "s"),
+    "Cold start": (1, "s"),
+    "Memory": (2**-20, "MB"),
+    "Burst chunk": (1e6, "µs"),
+    "Paced chunk": (1e6, "µs"),
+}
 OFFLINE = {
     "LITELLM_OFFLINE_MODE": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AGNO_TELEMETRY": "false",
+    "LANGSMITH_TRACING": "false",
     "PYDANTIC_AI_NO_BANNER": "1",
 }
 
@@ -40,12 +51,13 @@ def python_for(name):
     if name not in PEERS:
         return sys.executable
     folder = ROOT / ".cache/peers" / name
-    if not (folder / "ready").exists():
+    ready, wanted = folder / "ready", " ".join(PEERS[name])
+    if not ready.exists() or ready.read_text() != wanted:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run(
             [folder / "bin/python", "-m", "pip", "install", "-q", "opentelemetry-sdk", *PEERS[name]], check=True
         )
-        (folder / "ready").touch()
+        ready.write_text(wanted)
     return folder / "bin/python"
 
 
@@ -68,15 +80,22 @@ def listening(*arguments):
 def one_round(name, route, url):
     command = [python_for(name), "-m", "benchmarks.measure", name, route, url]
 
-    def last_line(*more):
-        done = subprocess.run([*command, *more], cwd=ROOT, env=os.environ | OFFLINE, capture_output=True, text=True)
+    def figures_of(cache, *more):
+        variables = os.environ | OFFLINE | {"SPANWISE_CACHE_DIR": cache}
+        done = subprocess.run([*command, *more], cwd=ROOT, env=variables, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{name} on {route} failed:\n{done.stderr[-3000:]}")
-        return done.stdout.splitlines()[-1]
+        return json.loads(done.stdout.splitlines()[-1])
 
-    figures = json.loads(last_line())
-    started = time.time()
-    return {"Cold start": float(last_line("cold")) - started} | figures
+    def start(cache):
+        started = time.time()
+        answered, memory = figures_of(cache, "cold")
+        return answered - started, memory
+
+    with tempfile.TemporaryDirectory() as cache:
+        # The first start finds spanwise's cache of litellm's answers empty, and fills it for the next.
+        (first, _), (cold, memory) = start(cache), start(cache)
+        return {"First start": first, "Cold start": cold, "Memory": memory} | figures_of(cache)
 
 
 def print_table(medians, rivals, routes):

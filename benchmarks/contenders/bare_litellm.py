@@ -1,22 +1,19 @@
-"""The floor for routes that call acompletion: a span for each step, with no validation and no retries."""
+"""The floor for litellm_model: a span for each step, with no validation and no retries."""
 
 import json
 
 import litellm
 from opentelemetry import trace
 
-MODELS = {
-    "litellm": "openai/gpt-4.1-mini",
-    "anthropic": "anthropic/claude-haiku-4-5",
-    "gemini": "gemini/gemini-2.5-flash",
-}
+from benchmarks.contenders import MODELS
+
 PARAMETERS = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
 
 
 def build(route, url, tools):
     (lookup,) = tools
     span = trace.get_tracer("bare").start_as_current_span
-    options = {"model": MODELS[route], "api_base": url, "api_key": "key", "max_retries": 0}
+    options = {"model": f"openai/{MODELS[route]}", "api_base": url, "api_key": "key", "max_retries": 0}
     options |= {"stream": True, "stream_options": {"include_usage": True}}
     options["tools"] = [{"type": "function", "function": {"name": "lookup", "parameters": PARAMETERS}}]
 

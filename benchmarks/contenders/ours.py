@@ -1,13 +1,13 @@
+from benchmarks.contenders import MODELS
 from spanwise import Agent, AgentConfig, models
 
 ROUTES = {
-    "chat_completions": (models.chat_completions_model, "gpt-4.1-mini"),
-    "openai": (models.openai_model, "gpt-4.1-mini"),
-    "openrouter": (models.openrouter_model, "openai/gpt-4.1-mini"),
-    "tributary": (models.tributary_model, "gpt-4.1-mini"),
-    "litellm": (models.litellm_model, "openai/gpt-4.1-mini"),
-    "anthropic": (models.anthropic_model, "claude-haiku-4-5"),
-    "gemini": (models.gemini_model, "gemini-2.5-flash"),
+    "chat_completions": (models.chat_completions_model, MODELS["chat"]),
+    "openai": (models.openai_model, MODELS["chat"]),
+    "openai_responses": (models.openai_model, f"responses/{MODELS['responses']}"),
+    "anthropic": (models.anthropic_model, MODELS["anthropic"]),
+    "gemini": (models.gemini_model, MODELS["gemini"]),
+    "litellm": (models.litellm_model, f"openai/{MODELS['chat']}"),
 }
 
 

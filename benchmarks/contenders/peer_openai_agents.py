@@ -1,13 +1,24 @@
-from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner, function_tool, set_trace_processors
+from agents import (
+    Agent,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
+    RunConfig,
+    Runner,
+    function_tool,
+    set_trace_processors,
+)
 from openai import AsyncOpenAI
 from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
+
+from benchmarks.contenders import MODELS
 
 
 def build(route, url, tools):
     # The default processor uploads traces to OpenAI.
     set_trace_processors([])
     OpenAIAgentsInstrumentor().instrument()
-    model = OpenAIChatCompletionsModel("gpt-4.1-mini", AsyncOpenAI(base_url=url, api_key="key"))
+    model_class = OpenAIChatCompletionsModel if route == "chat" else OpenAIResponsesModel
+    model = model_class(MODELS[route], AsyncOpenAI(base_url=url, api_key="key"))
     agent = Agent("agent", instructions="Be brief.", model=model, tools=list(map(function_tool, tools)))
     options = {"max_turns": 200, "run_config": RunConfig(trace_include_sensitive_data=False)}
 

@@ -1,17 +1,25 @@
 from pydantic_ai import Agent, UsageLimits
 
+from benchmarks.contenders import MODELS
+
 
 def build(route, url, tools):
     if route == "anthropic":
         from pydantic_ai.models.anthropic import AnthropicModel
         from pydantic_ai.providers.anthropic import AnthropicProvider
 
-        model = AnthropicModel("claude-haiku-4-5", provider=AnthropicProvider(base_url=url, api_key="key"))
+        model = AnthropicModel(MODELS[route], provider=AnthropicProvider(base_url=url, api_key="key"))
+    elif route == "gemini":
+        from pydantic_ai.models.google import GoogleModel
+        from pydantic_ai.providers.google import GoogleProvider
+
+        model = GoogleModel(MODELS[route], provider=GoogleProvider(base_url=url, api_key="key"))
     else:
-        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
-        model = OpenAIChatModel("gpt-4.1-mini", provider=OpenAIProvider(base_url=url, api_key="key"))
+        model_class = OpenAIChatModel if route == "chat" else OpenAIResponsesModel
+        model = model_class(MODELS[route], provider=OpenAIProvider(base_url=url, api_key="key"))
     from pydantic_ai.models.instrumented import InstrumentationSettings
 
     Agent.instrument_all(InstrumentationSettings(include_content=False))

@@ -1,20 +1,29 @@
 from strands import Agent, tool
 from strands.agent.conversation_manager import NullConversationManager
 
+from benchmarks.contenders import MODELS
+
 
 def build(route, url, tools):
+    # A client is shared where one can be given, since by default its models build one for every request.
     if route == "anthropic":
         from strands.models.anthropic import AnthropicModel
 
-        model = AnthropicModel(
-            client_args={"base_url": url, "api_key": "key"}, model_id="claude-haiku-4-5", max_tokens=1024
-        )
+        model = AnthropicModel(client_args={"base_url": url, "api_key": "key"}, model_id=MODELS[route], max_tokens=1024)
+    elif route == "gemini":
+        from google import genai
+        from strands.models.gemini import GeminiModel
+
+        model = GeminiModel(client=genai.Client(api_key="key", http_options={"base_url": url}), model_id=MODELS[route])
     else:
         from openai import AsyncOpenAI
-        from strands.models.openai import OpenAIModel
 
-        # A shared client, since by default it builds one for every request.
-        model = OpenAIModel(client=AsyncOpenAI(base_url=url, api_key="key"), model_id="gpt-4.1-mini")
+        if route == "chat":
+            from strands.models.openai import OpenAIModel as Model
+        else:
+            from strands.models.openai_responses import OpenAIResponsesModel as Model
+
+        model = Model(client=AsyncOpenAI(base_url=url, api_key="key"), model_id=MODELS[route])
     wrapped = list(map(tool, tools))
 
     def agent():
