@@ -75,10 +75,13 @@ class DirectModel(ProviderModel):
                 yield plan.sent_settings
             async with aclosing(transport.post_for_events(plan.url, headers, _json(body), decoder.has_ended)) as reads:
                 async for events in reads:
-                    for event in events:
-                        for delta in decoder.feed(event):
+                    try:
+                        decoder.feed(events)
+                    finally:
+                        for delta in decoder.take():
                             yield delta
-            for delta in decoder.close():
+            decoder.close_part()
+            for delta in decoder.take():
                 yield delta
             response = decoder.response()
         except UnexpectedAnswer as error:

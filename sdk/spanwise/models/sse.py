@@ -1,11 +1,15 @@
 """Cuts a response's body into the data of its server-sent events."""
 
+import re
+
 import msgspec
 
 from spanwise.errors import ModelFailure
 from spanwise.models.codecs.decoder import DONE
 
 MAX_EVENT_BYTES = 32_000_000
+# From an event's first data line to its end.
+_DATA = re.compile(rb"\ndata: ?(.*(?:\n.+)*)")
 
 
 def event_too_large() -> ModelFailure:
@@ -35,24 +39,23 @@ class EventParser:
                 return []
             received = bytes(self._pending)
             self._pending.clear()
-        *blocks, rest = received.split(b"\n\n")
+        complete, _, rest = received.rpartition(b"\n\n")
         self._pending += rest
-        events = []
-        for block in blocks:
-            before, _, data = block.partition(b"data:")
-            if b"\n" in data or (before and before[-1:] != b"\n"):
-                data = b"\n".join(line[5:] for line in block.split(b"\n") if line.startswith(b"data:"))
-            if data := data.strip():
-                events.append(data)
-        return events
+        events: list[bytes] = _DATA.findall(b"\n" + complete)
+        return list(map(_data_lines, events)) if b"\n" in b"".join(events) else events
 
     def finish(self) -> list[bytes]:
         """What the end of the body completes. An event that was cut off is left out."""
         if not self.is_plain_json:
-            return [event for event in self.feed(b"\n\n") if event.endswith(b"}") or event == DONE]
+            return [event for event in self.feed(b"\n\n") if event.rstrip().endswith((b"}", DONE))]
         body = bytes(self._pending)
         try:
             # Gemini's chunks come as one list when a proxy drops "alt=sse".
             return list(map(bytes, msgspec.json.decode(body, type=list[msgspec.Raw])))
         except (ValueError, RecursionError):
             return [body, DONE]
+
+
+def _data_lines(event: bytes) -> bytes:
+    first, *more = event.split(b"\n")
+    return b"\n".join([first, *(line[5:] for line in more if line.startswith(b"data:"))])

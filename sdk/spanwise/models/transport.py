@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import aiohttp
 
 _CONNECT_TIMEOUT = 10
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 
 _loaded = False
 
@@ -46,13 +46,15 @@ _sessions = PerLoop(_new_session)
 
 def _proxy(url: str) -> str | None:
     """aiohttp's own trust_env costs two thread hops a request, and would send credentials from .netrc."""
-    return _proxy_for(url, *(os.environ.get(name) or os.environ.get(name.upper()) for name in _PROXY_VARIABLES))
+    variables = [os.environ.get(name) for name in _PROXY_VARIABLES]
+    if not any(variables) and sys.platform == "linux":
+        return None
+    return _proxy_for(url, *variables, os.environ.get("no_proxy"), os.environ.get("NO_PROXY"))
 
 
 @lru_cache(maxsize=256)
 def _proxy_for(url: str, *variables: str | None) -> str | None:
-    if not any(variables[:3]) and sys.platform == "linux":
-        return None
+    """The variables are only part of the cache's key."""
     from urllib.request import getproxies, proxy_bypass
 
     parts, proxies = urlsplit(url), getproxies()

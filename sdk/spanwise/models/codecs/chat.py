@@ -89,8 +89,9 @@ class ChatDecoder(Decoder):
                 self._state["text_field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
             if text := delta.content or delta.refusal:
                 self.text(text) if isinstance(text, str) else self._read_parts(text)
-            for call in delta.tool_calls or ():
-                self._read_call(call)
+            if delta.tool_calls:
+                for call in delta.tool_calls:
+                    self._read_call(call)
             if (
                 delta.thinking_blocks
                 or delta.reasoning_details

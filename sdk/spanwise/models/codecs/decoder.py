@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, ClassVar
@@ -85,23 +85,30 @@ class Decoder(ABC):
     def read(self, event: Any) -> None:
         """Take one event, or a whole response from a server that does not stream."""
 
-    def feed(self, data: bytes) -> list[Streamed]:
-        """The deltas and tool starts in one event."""
-        self.events = []
-        if self.ended or data == DONE:
-            self.ended = True
-            return self.events
+    def feed(self, received: Iterable[bytes]) -> None:
+        """Read the data of some events. Their deltas wait in `take()`, even if one of them fails."""
+        decode, read = self._decode, self.read
         try:
-            try:
-                event = self._decode(data)
-            except ValueError:
-                # Slower, but it takes the lone surrogates that msgspec refuses.
-                event = msgspec.convert(json.loads(data.decode(errors="replace")), self.event_type)
-            self.read(event)
+            for data in received:
+                if self.ended:
+                    return
+                try:
+                    event = decode(data)
+                except ValueError:
+                    if data.strip() in (DONE, b""):
+                        self.ended = bool(data.strip())
+                        continue
+                    # Slower, but it takes the lone surrogates that msgspec refuses.
+                    event = msgspec.convert(json.loads(data.decode(errors="replace")), self.event_type)
+                read(event)
+                self.received_any = True
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ModelFailure("server", f"The stream is malformed: {error}") from None
-        self.received_any = True
-        return self.events
+
+    def take(self) -> list[Streamed]:
+        """The deltas and tool starts since it was last called."""
+        events, self.events = self.events, []
+        return events
 
     def has_ended(self) -> bool:
         return self.ended
@@ -109,10 +116,10 @@ class Decoder(ABC):
     def text(self, text: str) -> None:
         if self._think_tags is None:
             self._write(OutputText, DeltaOutputText, text)
-            return
-        self._write_sorted(*self._think_tags.split(text))
-        if self._think_tags.answering:
-            self._think_tags = None
+        else:
+            self._write_sorted(*self._think_tags.split(text))
+            if self._think_tags.answering:
+                self._think_tags = None
 
     def reasoning(self, text: str) -> None:
         self._write(OutputReasoning, DeltaOutputReasoning, text)
@@ -166,12 +173,6 @@ class Decoder(ABC):
     def counted(self) -> Usage:
         """The usage that the provider has reported so far."""
         return self.usage
-
-    def close(self) -> list[Streamed]:
-        """The deltas that were held back until the end of the stream."""
-        self.events = []
-        self.close_part()
-        return self.events
 
     def finish_reason(self) -> FinishReason:
         """Raises ModelFailure unless the answer is known to have ended well."""

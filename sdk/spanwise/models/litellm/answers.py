@@ -5,7 +5,6 @@ folder only costs the time of asking again.
 """
 
 import hashlib
-import importlib.metadata
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -66,6 +65,9 @@ def _name(question: Callable[..., Json], arguments: tuple[Any, ...]) -> str | No
 @cache
 def _versions() -> bytes:
     """An answer depends on litellm's version, and on the code that asks and stores."""
+    # Imported here, since a program that never asks should not wait for it.
+    import importlib.metadata
+
     sources = (Path(path).read_bytes() for path in (questions.__file__, __file__))
     return b"\0".join([importlib.metadata.version("litellm").encode(), *sources])
 

@@ -131,15 +131,15 @@ class LitellmModel(ProviderModel):
             try:
                 async for chunk in stream:
                     tap.unanswered_bytes = 0
-                    decoder.events = []
                     decoder.read(_read_chunk(chunk))
-                    for delta in decoder.events:
+                    for delta in decoder.take():
                         yield delta
             except Exception:
                 # litellm refuses some answers that are whole, such as one with no finish reason.
                 if not (tap.decoder and tap.decoder.ended and not tap.failure):
                     raise
-            for delta in decoder.close():
+            decoder.close_part()
+            for delta in decoder.take():
                 yield delta
             response = _response(decoder, stream, tap)
         except Exception as error:
@@ -218,7 +218,7 @@ def _response(decoder: ChatDecoder, stream: Any, tap: Tap) -> ModelResponse:
         if tap.failure and not wire.reason:
             raise tap.failure
         if tap.parser.is_plain_json:
-            wire.close()
+            wire.close_part()
             return wire.response()
         decoder.reason, decoder.ended, decoder.received_any = wire.reason, wire.ended, True
         decoder.take_signatures(wire)

@@ -61,10 +61,11 @@ class Tap:
         assert self.decoder is not None
         for event in events:
             try:
-                self.decoder.feed(event)
+                self.decoder.feed([event])
             except ModelFailure as failure:
                 # It may be only a dialect that litellm knows and we do not, so reading goes on.
                 self.failure = self.failure or failure
+        self.decoder.take()
 
 
 def _find_response(source: object) -> Any:
