@@ -304,7 +304,9 @@ async def test_half_a_character_does_not_end_the_run(route, server):
 
     first = Answer("A \udc00 b", "Hm \ud83d so.", SIGNATURE, [("call_a1", "echo", arguments)])
     server.script(first, Answer(["Look: \ud83d", "\ude00", " \ud83d", " done."]))
-    stream = Agent(make_model(route, server), tools=[echo], retry_strategy=ONCE).stream("Hi")
+    stream = Agent(make_model(route, server), instructions="Read \udce9.txt", tools=[echo], retry_strategy=ONCE).stream(
+        "Hi"
+    )
     streamed = "".join(event.delta for event in await collect(stream) if event.type == "delta_output_text")
     assert stream.result.output == "Look: 😀 ? done." and streamed == "A ? b" + stream.result.output
     assert results(stream.result.history) == ["abcdefg😀hijklmnopqrstuv"]

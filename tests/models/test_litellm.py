@@ -7,13 +7,14 @@ import zlib
 import pytest
 
 from spanwise import Agent, InputText, Usage
-from spanwise.models import ModelRequest, litellm_model
+from spanwise.models import ModelRequest, litellm_model, model_info
+from spanwise.models.litellm import answers
 from spanwise.models.litellm.loader import litellm
 from spanwise.models.litellm.table import LitellmTable
 from tests.models.routes import KEY, make_model
 from tests.support.checks import collect, run_python
 from tests.support.server import Raw
-from tests.support.wire import Answer
+from tests.support.wire import Answer, encode
 
 PROGRAM = """
 import json, sys
@@ -183,3 +184,21 @@ async def test_a_wire_that_only_litellm_can_read_keeps_its_usage_and_gets_none_i
     *_, response = await collect(model.stream(ModelRequest(None, [InputText("Hi")])))
     assert (response.text, response.usage.total_tokens) == ("Hi.", 9 if counted else None)
     assert KEY not in server.requests[0].text
+
+
+@pytest.mark.parametrize("route", ["gemini", "litellm_gemini"])
+async def test_audio_has_its_own_price(route, server):
+    details = [{"modality": "TEXT", "tokenCount": 100}, {"modality": "AUDIO", "tokenCount": 900}]
+    counts = {"promptTokenCount": 1000, "candidatesTokenCount": 10, "promptTokensDetails": details}
+    answer = {"content": {"parts": [{"text": "A song."}]}, "finishReason": "STOP"}
+    server.script(Raw([encode({"candidates": [answer], "usageMetadata": counts})]))
+    cost = (await Agent(make_model(route, server)).run("Hi")).usage.cost
+    assert cost == pytest.approx((100 * 0.3 + 900 * 1 + 10 * 2.5) / 1e6)
+
+
+def test_the_cache_stays_bounded(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPANWISE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(answers, "_MAX_FILES", 10)
+    for number in range(25):
+        model_info(f"openai:unlisted-{number}")
+    assert 0 < len(list(tmp_path.rglob("*.answer"))) <= 10

@@ -99,6 +99,23 @@ async def test_a_servers_own_options_are_sent(server):
     assert body["stream_options"] == {"include_usage": True, "continuous_usage_stats": True}
 
 
+@pytest.mark.parametrize(
+    ("route", "options", "fields"),
+    [
+        ("chat_completions", {"reasoning": False}, {"reasoning": False}),
+        ("openai", {"metadata": {"team": "ops"}}, {"metadata": {"team": "ops"}}),
+        ("openai_responses", {"verbosity": "low"}, {"text": {"verbosity": "low"}}),
+        ("anthropic", {"metadata": {"user_id": "u1"}, "top_k": 3}, {"metadata": {"user_id": "u1"}, "top_k": 3}),
+        ("gemini", {"safety_settings": [], "seed": 7}, {"safetySettings": [], "generationConfig": {"seed": 7}}),
+        ("gemini", {"unheard_of": 1}, {"generationConfig": {"unheardOf": 1}}),
+    ],
+)
+async def test_a_providers_own_options_reach_their_place(route, options, fields, server):
+    server.script("Hi.")
+    await Agent(make_model(route, server, **options)).run("Hi")
+    assert {name: server.requests[0].body.get(name) for name in fields} == fields
+
+
 @every_route
 async def test_tools_given_as_an_option_join_the_agents(route, server):
     server.script("Hi.")

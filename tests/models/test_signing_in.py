@@ -8,10 +8,11 @@ import pytest
 from aiohttp import web
 from anthropic import AnthropicVertex
 
-from spanwise import Agent, AgentConfig, ModelError, RetryStrategy, models
+from spanwise import Agent, AgentConfig, InputText, ModelError, RetryStrategy, models
 from spanwise.models import ModelRequest, vertex
 from tests.models.routes import KEY, make_model, service_account
 from tests.support.server import Status
+from tests.support.wire import Answer
 
 ENTRA_TOKEN = "eyJhbGciOiJub25lIn0.eyJzdWIiOiJ0ZXN0In0.c2ln"
 
@@ -168,3 +169,12 @@ async def test_a_vertex_location_cannot_name_another_host(server):
 def test_vertexs_hosts_are_those_of_the_official_client(location):
     official = AnthropicVertex(region=location, project_id="unused", access_token="unused").base_url
     assert vertex.regional_url(location) == f"https://{official.host}"
+
+
+async def test_a_signature_from_litellms_route_to_azure_goes_back_on_ours(server, monkeypatch):
+    monkeypatch.setenv("AZURE_API_BASE", server.url)
+    server.script(Answer("So.", "Hm.", "c2ln"), "Yes.", "Yes.")
+    history = (await Agent(models.litellm_model("azure/gpt-5-codex", api_key=KEY)).run("Hi")).history
+    for elsewhere in ({}, {"base_url": server.url + "/other"}):
+        await Agent(models.azure_model("gpt-5-codex", api_key=KEY, **elsewhere)).run([*history, InputText("Sure?")])
+    assert ["c2ln" in request.text for request in server.requests[1:]] == [True, False]

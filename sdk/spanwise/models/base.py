@@ -158,11 +158,11 @@ class ProviderModel(ABC):
         beside_tools = provider.schema_beside_tools and re.search(provider.schema_beside_tools, self.name)
         return bool(listing.row.get(provider.schema_column) and (beside_tools or not request.tools))
 
-    def _priced(self, usage: Usage) -> Usage:
+    def _priced(self, usage: Usage, audio_tokens: int = 0) -> Usage:
         prices = self._route.prices
         if usage.input_tokens is None or (usage.cost is not None and not prices):
             return usage
-        cost = prices.cost(usage) if prices else self._listing.cost(usage) if self._listing else None
+        cost = prices.cost(usage) if prices else self._listing.cost(usage, audio_tokens) if self._listing else None
         return usage if cost is None else replace(usage, cost=cost)
 
     def _failure(self, failure: ModelFailure, key: str | None, usage: Usage, quirks: frozenset[Quirk]) -> ModelFailure:

@@ -46,12 +46,14 @@ class Listing:
 
         return _per_million(*map(price, _PRICE_COLUMNS))
 
-    def cost(self, usage: Usage) -> float | None:
+    def cost(self, usage: Usage, audio_tokens: int = 0) -> float | None:
         """A prompt past a certain length raises the price of the whole call."""
         if self.prices is None:
             return None
         long = next((prices for above, prices in self._long_prices if (usage.input_tokens or 0) > above), None)
-        return (long or self.prices).cost(usage)
+        prices, audio_price = long or self.prices, self.row.get("input_cost_per_audio_token")
+        audio_surcharge = audio_tokens * (audio_price - prices.input / MILLION) if audio_price else 0
+        return prices.cost(usage) + max(audio_surcharge, 0)
 
     def reasons_unasked(self) -> bool:
         if "claude" in self.row["key"]:

@@ -94,7 +94,7 @@ class DirectModel(ProviderModel):
         except ModelFailure as error:
             failure = self._failure(error, key, decoder.counted() if decoder else UNREPORTED, quirks)
         else:
-            response.usage = self._priced(response.usage)
+            response.usage = self._priced(response.usage, decoder.audio_tokens())
             yield response
             return
         # Raised out here, so that the failure which quotes the key is not its context.

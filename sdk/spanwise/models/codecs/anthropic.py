@@ -212,9 +212,9 @@ class AnthropicEncoder(Encoder):
         request, messages = self.request, await self.history()
         body = envelope | {"messages": messages}
         mark = _CACHE_MARK if self.dialect.marks_cache else {}
-        if request.instructions and not is_blank(request.instructions):
+        if self.instructions:
             # This mark is shared by every conversation; the other moves on with this one.
-            body["system"] = [{"type": "text", "text": request.instructions, **mark}]
+            body["system"] = [{"type": "text", "text": self.instructions, **mark}]
         if messages and isinstance(last := messages[-1], dict) and last["role"] == "user":
             last["content"][-1] |= mark
         if "tools" not in body and any(isinstance(item, ToolUse) for item in request.messages):

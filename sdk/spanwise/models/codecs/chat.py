@@ -72,11 +72,14 @@ class ChatDecoder(Decoder):
         self._nameless: dict[int | None, _CallDelta] = {}
         # This format signs a whole message, not its parts.
         self._state: Json = {}
+        # The pieces of each signed block, by the field that they came in.
+        self._pieces: dict[str, list[list[Json]]] = {}
         self.keeps_reasoning_text = True
 
     def read(self, chunk: Chunk) -> None:
         if chunk.usage:
             self.usage = read_usage(chunk.usage, "prompt_tokens", "completion_tokens")
+            self._audio_tokens = (chunk.usage.get("prompt_tokens_details") or {}).get("audio_tokens") or 0
         if chunk.error:
             raise classify_event(chunk.error)
         self.response_id, self.model = self.response_id or chunk.id, chunk.model or self.model
@@ -136,28 +139,29 @@ class ChatDecoder(Decoder):
 
     def _keep_signatures(self, delta: _Delta) -> None:
         for block in delta.thinking_blocks or ():
-            _join(self._state.setdefault("thinking_blocks", []), block, ("thinking",))
+            _join(self._pieces.setdefault("thinking_blocks", []), block)
         for block in delta.reasoning_details or ():
-            _join(self._state.setdefault("reasoning_details", []), block, ("text", "summary"))
+            _join(self._pieces.setdefault("reasoning_details", []), block)
         if delta.reasoning_items:
-            self._state.setdefault("reasoning_items", []).extend(delta.reasoning_items)
+            self._pieces.setdefault("reasoning_items", []).extend([item] for item in delta.reasoning_items)
         if signatures := (delta.provider_specific_fields or {}).get("thought_signatures"):
             self._state["provider_specific_fields"] = {"thought_signatures": signatures}
 
     def take_signatures(self, wire: Decoder) -> None:
         """From a decoder that read the provider's own stream. Some versions of litellm lose or garble them."""
-        signed: Json = {}
         if isinstance(wire, ChatDecoder):
-            signed = {name: wire._state[name] for name in _SIGNED_REASONING if name in wire._state}
+            self._pieces |= wire._pieces
+        signed: Json = {}
         for part in wire.parts:
             _add_block(signed, part.state)
-        self._state |= signed
+        self._pieces |= {name: [[block] for block in blocks] for name, blocks in signed.items()}
 
     def response(self) -> ModelResponse:
         for nameless in self._nameless.values():
             # The model hears that there is no such tool.
             self.add(ToolUse, (nameless.function or _Function()).arguments, id=nameless.id or "")
-        if self._state.keys() & _SIGNED_REASONING or not self.keeps_reasoning_text:
+        self._state |= {name: list(map(_whole_block, blocks)) for name, blocks in self._pieces.items()}
+        if self._pieces or not self.keeps_reasoning_text:
             # The signed blocks hold the text already.
             self._state.pop("text_field", None)
         if self._state:
@@ -179,16 +183,21 @@ def _is_whole(call: Part) -> bool:
     )
 
 
-def _join(blocks: list[Json], piece: Json, text_keys: tuple[str, ...]) -> None:
+def _join(blocks: list[list[Json]], piece: Json) -> None:
     """Streamed pieces continue the last block until it is signed. Encrypted blocks come whole."""
-    last = blocks[-1] if blocks else None
+    last = blocks[-1][-1] if blocks else None
     same = last is not None and all(last.get(key) == piece.get(key) for key in ("type", "index"))
     if last is None or not same or last.get("signature") or "data" in piece:
-        blocks.append(dict(piece))
-        return
-    for key, value in piece.items():
-        if value:
-            last[key] = (last.get(key) or "") + value if key in text_keys else value
+        blocks.append([])
+    blocks[-1].append(piece)
+
+
+def _whole_block(pieces: list[Json]) -> Json:
+    block = pieces[0] | {name: value for piece in pieces[1:] for name, value in piece.items() if value}
+    for name in ("thinking", "text", "summary"):
+        if isinstance(block.get(name), str):
+            block[name] = "".join(piece.get(name) or "" for piece in pieces)
+    return block
 
 
 class ChatEncoder(Encoder):
@@ -204,7 +213,8 @@ class ChatEncoder(Encoder):
         return parameters
 
     def sent_settings(self, envelope: Json) -> SentSettings:
-        effort = envelope.get("reasoning_effort") or envelope.get("reasoning", {}).get("effort")
+        reasoning = envelope.get("reasoning")
+        effort = envelope.get("reasoning_effort") or (reasoning.get("effort") if isinstance(reasoning, dict) else None)
         limit = envelope.get("max_completion_tokens", envelope.get("max_tokens"))
         return SentSettings(envelope.get("temperature"), limit, effort)
 
@@ -212,8 +222,8 @@ class ChatEncoder(Encoder):
         messages = await self.history()
         if self.dialect.marks_cache and messages:
             messages[-1] = _marked(messages[-1])
-        if self.request.instructions:
-            system = {"role": self.dialect.system_role, "content": self.request.instructions}
+        if self.instructions:
+            system = {"role": self.dialect.system_role, "content": self.instructions}
             # This mark is shared by every conversation; the other moves on with this one.
             messages.insert(0, _marked(system) if self.dialect.marks_cache else system)
         return envelope | {"messages": messages}

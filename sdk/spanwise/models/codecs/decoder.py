@@ -73,6 +73,7 @@ class Decoder(ABC):
         self.parts: list[Part] = []
         self.events: list[Streamed] = []
         self.usage = UNREPORTED
+        self._audio_tokens = 0
         # The provider's own word for why the answer ended.
         self.reason: str | None = None
         # Whether the provider has said that no more events follow.
@@ -173,6 +174,10 @@ class Decoder(ABC):
     def counted(self) -> Usage:
         """The usage that the provider has reported so far."""
         return self.usage
+
+    def audio_tokens(self) -> int:
+        """How many of the uncached input tokens were audio, which has its own price."""
+        return self._audio_tokens
 
     def finish_reason(self) -> FinishReason:
         """Raises ModelFailure unless the answer is known to have ended well."""

@@ -25,6 +25,7 @@ from spanwise.items import (
     ToolDef,
     ToolResultText,
     ToolUse,
+    encodable,
     parse_object,
 )
 from spanwise.models.codecs.decoder import Decoder, Json
@@ -93,6 +94,7 @@ class Encoder(ABC):
     def __init__(self, dialect: Dialect, request: ModelRequest) -> None:
         self.dialect = dialect
         self.request = request
+        self.instructions = "" if is_blank(request.instructions or "") else encodable(request.instructions or "")
         # Whether reasoning that was signed after other messages than these has to be left out.
         self.drops_stale_reasoning = Quirk.BINDS_REASONING in dialect.quirks
         self._checksum = 0
@@ -137,7 +139,7 @@ class Encoder(ABC):
     async def history(self) -> list[Any]:
         """The messages. A run's requests extend each other, so all but the last exchange's are JSON already."""
         request, items = self.request, list(self.request.messages)
-        preamble = _checksum([request.instructions, request.all_tools]) if self.drops_stale_reasoning else 0
+        preamble = _checksum([self.instructions, request.all_tools]) if self.drops_stale_reasoning else 0
         key = (type(self), self.dialect, preamble)
         progress = request.cache.get(key)
         if progress is None or items[: len(progress.items)] != progress.items:

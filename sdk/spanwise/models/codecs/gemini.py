@@ -47,6 +47,8 @@ class _Counts(Struct, gc=False, rename="camel"):
     cached_content_token_count: int | None = None
     candidates_token_count: int = 0
     thoughts_token_count: int | None = None
+    prompt_tokens_details: list[Json] = []
+    cache_tokens_details: list[Json] = []
 
 
 class _Chunk(Struct, gc=False, rename="camel"):
@@ -90,6 +92,13 @@ class GeminiDecoder(Decoder):
             cache_read_tokens=counts.cached_content_token_count,
             reasoning_tokens=counts.thoughts_token_count,
         )
+
+    def audio_tokens(self) -> int:
+        def audio(details: list[Json]) -> int:
+            return sum(detail.get("tokenCount", 0) for detail in details if detail.get("modality") == "AUDIO")
+
+        counts = self._counts or _Counts()
+        return audio(counts.prompt_tokens_details) - audio(counts.cache_tokens_details)
 
     def _read_part(self, part: Json) -> None:
         signature = part.get("thoughtSignature")
@@ -163,8 +172,8 @@ class GeminiEncoder(Encoder):
 
     async def body(self, envelope: Json) -> Json:
         body = envelope | {"contents": await self.history()}
-        if self.request.instructions:
-            instructions = {"parts": [{"text": self.request.instructions}]}
+        if self.instructions:
+            instructions = {"parts": [{"text": self.instructions}]}
             if self.dialect.system_role == "system":
                 body["systemInstruction"] = instructions
             else:

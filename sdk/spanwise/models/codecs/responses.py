@@ -183,6 +183,8 @@ class ResponsesEncoder(Encoder):
                 body["max_output_tokens"] = body.pop(name)
         if effort := body.pop("reasoning_effort", None):
             body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
+        if verbosity := body.pop("verbosity", None):
+            body["text"] = {"verbosity": verbosity, **body.get("text", {})}
         if listed := [{"function": function_definition(tool, self.dialect)} for tool in tools] + body.get("tools", []):
             # Strict is the default here, and refuses optional arguments.
             plain = {"type": "function", "strict": False}
@@ -202,8 +204,8 @@ class ResponsesEncoder(Encoder):
 
     async def body(self, envelope: Json) -> Json:
         body = envelope | {"input": await self.history()}
-        if self.request.instructions:
-            body["instructions"] = self.request.instructions
+        if self.instructions:
+            body["instructions"] = self.instructions
         return body
 
     def exchange(self, exchange: Exchange) -> list[Json]:

@@ -68,6 +68,8 @@ class LitellmModel(ProviderModel):
     async def prepare(self) -> None:
         route, prefix = self._route, self._prefix
         await route.authentication.prepare()
+        # It raises if the provider's variable holds a bad URL.
+        route.endpoint.address()
         if self._listing is None:
             await asyncio.to_thread(_warm_up)
             if prefix not in litellm().provider_list:
@@ -148,7 +150,7 @@ class LitellmModel(ProviderModel):
                 cause = event_too_large()
             failure = self._failure(cause, key, _usage(stream, tap) if tap else UNREPORTED, quirks)
         else:
-            response.usage = self._priced(response.usage)
+            response.usage = self._priced(response.usage, (tap.decoder or decoder).audio_tokens())
             yield response
             return
         finally:

@@ -63,8 +63,11 @@ def mapped(prefix: str, model: str, wanted: Json) -> Json:
 def _shape(prefix: str, model: str, formats: list[str], url: str, wanted: Json, has_tools: bool) -> Json:
     if has_tools:
         wanted = wanted | {"tools": [_SOME_TOOL, *wanted.get("tools", ())]}
-    parameters = mapped(prefix, model, wanted)
+    parameters = mapped(prefix, model, {name: value for name, value in wanted.items() if name != "metadata"})
     unknown = parameters.pop("extra_body", None) or {}
+    if "metadata" in wanted and formats[0] != "gemini":
+        # litellm takes this name for its own logs, and would not send it.
+        unknown["metadata"] = wanted["metadata"]
     parameters.pop("json_mode", None)
     shape: Json = {"format": formats[0], "betas": [], "system_role": "system"}
     if "responses" in formats and _needs_responses(prefix, model, url, parameters):
