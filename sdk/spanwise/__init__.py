@@ -51,7 +51,7 @@ from spanwise.items import (
 )
 from spanwise.middleware import Compactor, Conversation, Transcript
 from spanwise.models import Model, RetryStrategy
-from spanwise.stores import DiskStore, MemoryStore, RedisStore, Store
+from spanwise.stores import DiskStore, MemoryStore, PostgresStore, RedisStore, Store
 from spanwise.tools import (
     McpTools,
     ModelOutput,
@@ -105,6 +105,7 @@ __all__ = [
     "OutputError",
     "OutputReasoning",
     "OutputText",
+    "PostgresStore",
     "Progress",
     "ProviderToolResult",
     "ProviderToolUse",

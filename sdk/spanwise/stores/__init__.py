@@ -1,7 +1,8 @@
-"""Text by key: in memory, on disk, or in Redis."""
+"""Text by key: in memory, on disk, in Redis or in Postgres."""
 
 from spanwise.stores.disk import DiskStore
 from spanwise.stores.memory import MemoryStore
+from spanwise.stores.postgres import PostgresStore
 from spanwise.stores.protocol import LockingStore, LockLostError, Store, check_key, check_usable, extend, read_from
 from spanwise.stores.redis import RedisStore
 
@@ -10,6 +11,7 @@ __all__ = [
     "LockLostError",
     "LockingStore",
     "MemoryStore",
+    "PostgresStore",
     "RedisStore",
     "Store",
     "check_key",
