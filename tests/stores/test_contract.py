@@ -2,35 +2,36 @@
 
 import asyncio
 import os
+import random
 import signal
 import subprocess
 
 import pytest
 
-from spanwise import Agent, DiskStore, MemoryStore, RedisStore, Store, file_tools, task_tools
-from spanwise.stores import extend
+from spanwise import Agent, DiskStore, MemoryStore, PostgresStore, RedisStore, Store, file_tools, task_tools
+from spanwise.stores import extend, read_from
 from spanwise.testing import ScriptedModel, call
 from tests.support.checks import python_command, results
 
-REDIS = pytest.param("redis", marks=pytest.mark.integration)
+NETWORKED = [pytest.param(kind, marks=pytest.mark.integration) for kind in ("redis", "postgres")]
 
 
 def recipe(kind, request, tmp_path):
-    if kind == "redis":
-        return f"RedisStore({request.getfixturevalue('redis_url')!r}, lease=1)"
+    if kind in ("redis", "postgres"):
+        return f"{kind.title()}Store({request.getfixturevalue(f'{kind}_url')!r}, lease=1)"
     return f"DiskStore({str(tmp_path / 'store')!r})" if kind == "disk" else "MemoryStore()"
 
 
 def build(code):
-    return eval(code, {store.__name__: store for store in (DiskStore, MemoryStore, RedisStore)})
+    return eval(code, {store.__name__: store for store in (DiskStore, MemoryStore, PostgresStore, RedisStore)})
 
 
-@pytest.fixture(params=["memory", "disk", REDIS])
+@pytest.fixture(params=["memory", "disk", *NETWORKED])
 def store(request, tmp_path):
     return build(recipe(request.param, request, tmp_path))
 
 
-@pytest.fixture(params=["disk", REDIS])
+@pytest.fixture(params=["disk", *NETWORKED])
 def shared_store(request, tmp_path):
     """The code that makes a store, for other processes to run too."""
     return recipe(request.param, request, tmp_path)
@@ -88,6 +89,37 @@ async def test_an_append_can_state_what_it_extends(store):
     assert winners.count(True) == 1 and await store.read("log") == "Olá" + "abcdefgh"[winners.index(True)]
 
 
+async def test_any_text_and_any_allowed_key_behave_as_in_a_dict(store):
+    chance, expected = random.Random(15), {}
+    wide = "/".join("".join(chr(chance.randrange(0x20000, 0x2A000)) for _ in range(60)) for _ in range(15))
+    keys = ["a", "A", "a%", "a_", "it's; -- {values} $1", "é/x", f"{wide}/1", f"{wide}/2"]
+    for _ in range(300):
+        key, text = chance.choice(keys), "".join(chance.choices("a\0\n\\é😀", k=chance.randrange(4)))
+        action, before = chance.choice(["write", "append", "extend", "delete"]), expected.get(key, "")
+        if action == "delete":
+            await store.delete(key)
+            expected.pop(key, None)
+        elif action == "extend":
+            size = chance.choice([len(before.encode()), 0, 3])
+            assert await extend(store, key, text, size) == (size == len(before.encode()))
+            expected |= {key: before + text} if size == len(before.encode()) else {}
+        else:
+            await getattr(store, action)(key, text)
+            expected[key] = text if action == "write" else before + text
+        offset, prefix = chance.randrange(12), key[: chance.choice([0, 1, 2, 500, 1000])]
+        assert await store.read(key) == expected.get(key)
+        assert await read_from(store, key, offset) == expected.get(key, "").encode()[offset:]
+        assert await store.list_keys(prefix) == sorted(one for one in expected if one.startswith(prefix))
+
+
+async def test_writes_appends_and_deletes_at_once_leave_whole_pieces(store):
+    for _ in range(10):
+        changes = [store.write("key", "W" * 9), store.append("key", "a" * 7), store.delete("key")]
+        await asyncio.gather(*changes, store.write("key", "W" * 9), store.append("key", "a" * 7))
+        text = await store.read("key") or ""
+        assert text.removeprefix("W" * 9).replace("a" * 7, "") == "" and await extend(store, "key", "", len(text))
+
+
 async def test_deleted_keys_leave_no_files(tmp_path):
     store = DiskStore(tmp_path)
     for key in "abc":
@@ -122,7 +154,7 @@ async def test_a_lock_excludes_other_processes(shared_store):
     assert await build(shared_store).read("count") == "120"
 
 
-@pytest.mark.parametrize("kind", [REDIS])
+@pytest.mark.parametrize("kind", NETWORKED)
 @pytest.mark.parametrize("wanted", [False, True])
 async def test_a_frozen_holder_loses_its_lock_only_to_another(kind, wanted, request, tmp_path):
     shared_store = recipe(kind, request, tmp_path)

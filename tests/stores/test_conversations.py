@@ -8,13 +8,15 @@ import threading
 import aiohttp
 import pytest
 
-from spanwise import Agent, Conversation, ConversationBusyError, DiskStore, MemoryStore, RedisStore, tool
+from spanwise import Agent, Conversation, ConversationBusyError, DiskStore, MemoryStore, PostgresStore, RedisStore, tool
 from spanwise.testing import ScriptedModel, call
 from tests.support.checks import results
 from tests.support.server import free_port
 from tests.support.stores import OwnStore, redis_server
 
 KEY = "conversations/c.jsonl"
+CLASSES = {"redis": RedisStore, "postgres": PostgresStore}
+NETWORKED = [pytest.param(kind, marks=pytest.mark.integration) for kind in CLASSES]
 
 
 class Encrypted(DiskStore):
@@ -31,10 +33,10 @@ class Encrypted(DiskStore):
         await super().append(key, content.encode().hex())
 
 
-@pytest.fixture(params=["memory", "disk", "own", "subclass", pytest.param("redis", marks=pytest.mark.integration)])
+@pytest.fixture(params=["memory", "disk", "own", "subclass", *NETWORKED])
 def store(request, tmp_path):
-    if request.param == "redis":
-        return RedisStore(request.getfixturevalue("redis_url"))
+    if request.param in CLASSES:
+        return CLASSES[request.param](request.getfixturevalue(f"{request.param}_url"))
     makers = {"memory": MemoryStore, "own": OwnStore}
     return makers.get(request.param, lambda: {"disk": DiskStore, "subclass": Encrypted}[request.param](tmp_path))()
 
@@ -115,7 +117,34 @@ async def test_redis_faults_during_a_tool_lose_no_result(fault, tmp_path):
 
 
 @pytest.mark.integration
-async def test_a_thousand_chats_at_once_on_redis_all_succeed(redis_url, launch, tmp_path):
+@pytest.mark.parametrize("fault", ["restart", "rollback", "empty restart"])
+async def test_postgres_faults_during_a_tool_lose_no_result(fault, postgres, postgres_url):
+    async def disturb():
+        if fault != "restart":
+            postgres.query("DROP TABLE spanwise_parts, spanwise, spanwise_locks", postgres_url)
+        if fault == "rollback":
+            await PostgresStore(postgres_url).write(KEY, earlier)
+        postgres.kill()
+        restart.start()
+
+    # Down for longer than the lease.
+    restart = threading.Timer(1, postgres.start)
+    agent, conversations = worker(PostgresStore(postgres_url, lease=0.5), disturb)
+    await agent.run("Hi", conversation_id="c")
+    earlier = await conversations.store.read(KEY)
+    await agent.run("Hi", conversation_id="c")
+    result = await agent.run("Work.", conversation_id="c")
+    restart.join()
+    assert await conversations.load("c") == result.history and len(result.history) == 8
+    assert (await agent.run("Hi", conversation_id="c")).output == "Fine."
+    await conversations.delete("c")
+    assert postgres.query("SELECT 1 FROM spanwise UNION ALL SELECT 1 FROM spanwise_parts", postgres_url) == []
+
+
+@pytest.mark.parametrize("kind", NETWORKED)
+async def test_a_thousand_chats_at_once_all_succeed(kind, request, launch, tmp_path):
+    """Postgres allows 100 connections."""
+    url = request.getfixturevalue(f"{kind}_url")
     (tmp_path / "crowd.py").write_text("""
 import asyncio
 from spanwise import Agent
@@ -130,7 +159,7 @@ async def work():
 agent = Agent(ScriptedModel(lambda request: call("work") if len(request.messages) == 1 else "Done."), tools=[work])
 """)
     port = free_port()
-    serve = f"ulimit -n 4096; exec {sys.executable} -m spanwise serve crowd:agent --port {port} --store {redis_url}"
+    serve = f"ulimit -n 4096; exec {sys.executable} -m spanwise serve crowd:agent --port {port} --store {url}"
     launch(["bash", "-c", serve], port, cwd=tmp_path, stderr=subprocess.DEVNULL)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
 
@@ -140,7 +169,7 @@ agent = Agent(ScriptedModel(lambda request: call("work") if len(request.messages
                 return (await response.json())["conversation_id"]
 
         ids = await asyncio.gather(*(chat() for _ in range(1000)))
-    conversations = Conversation(RedisStore(redis_url))
+    conversations = Conversation(CLASSES[kind](url))
     assert [results(await conversations.load(one)) for one in ids] == [["worked"]] * 1000
 
 

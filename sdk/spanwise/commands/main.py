@@ -1,22 +1,21 @@
 """The command line."""
 
 import asyncio
-import importlib
 import logging
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import click
 
-from spanwise.agent import Agent
 from spanwise.commands.chat import cli, printable
+from spanwise.commands.loading import load_agent, open_store, start_tracing
 from spanwise.errors import AgentError, import_extra
 from spanwise.models import Model, chat_completions_model, resolve_model
-from spanwise.stores import DiskStore, RedisStore, check_usable
-from spanwise.tracing import configure_tracing, flush_tracing
+from spanwise.stores import check_usable
+from spanwise.tracing import flush_tracing
 from spanwise.tracing.configure import DEFAULT_DIRECTORY
 
 _agent_argument = click.argument("agent", required=False, metavar="[MODULE:AGENT]")
@@ -35,36 +34,6 @@ def main() -> None:
         load_dotenv(named or ".env", encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise click.ClickException(f"{named or '.env'} is not UTF-8. Save it as UTF-8.") from None
-
-
-def _start_tracing(**settings: Any) -> None:
-    try:
-        configure_tracing(**settings)
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-
-
-def _load_agent(target: str | None) -> Agent[Any]:
-    if target is None:
-        from spanwise.commands.starter import starter_agent
-
-        starter, choice = starter_agent()
-        click.echo(choice, err=True)
-        return starter
-    module_name, _, attribute = target.partition(":")
-    sys.path.insert(0, os.getcwd())
-    if module_name.endswith(".py") or os.sep in module_name:
-        sys.path.insert(0, str(Path(module_name).parent.absolute()))
-        module_name = Path(module_name).stem
-    try:
-        agent = getattr(importlib.import_module(module_name), attribute or "agent", None)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        raise click.ClickException(f"There is no module {module_name} under the current folder.") from None
-    if not isinstance(agent, Agent):
-        raise click.ClickException(f"{module_name} has no Agent called {attribute or 'agent'}.")
-    return agent
 
 
 def _demo_model(name: str | None, base_url: str | None) -> Model | None:
@@ -92,7 +61,7 @@ def demo(model: str | None, base_url: str | None) -> None:
         planner = build_planner(_demo_model(model, base_url))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _start_tracing(service_name="spanwise-demo", directory=DEFAULT_DIRECTORY, capture_content=True)
+    start_tracing(service_name="spanwise-demo", directory=DEFAULT_DIRECTORY, capture_content=True)
     click.echo(f"The model is {model}." if model else "The model is scripted; the loop, tools and spans are real.")
     click.echo(f"> {TASK}")
     try:
@@ -112,8 +81,8 @@ def demo(model: str | None, base_url: str | None) -> None:
 @_agent_argument
 def chat(agent: str | None) -> None:
     """Chat with an agent in the terminal."""
-    loaded = _load_agent(agent)
-    _start_tracing()
+    loaded = load_agent(agent)
+    start_tracing()
     try:
         succeeded = asyncio.run(cli(loaded))
     except (ConnectionError, ImportError) as error:
@@ -129,7 +98,7 @@ def chat(agent: str | None) -> None:
     "--store",
     envvar="SPANWISE_STORE",
     show_envvar=True,
-    help="A folder or redis:// URL for conversations.  [default: .spanwise]",
+    help="A folder, or a redis:// or postgresql:// URL, for conversations.  [default: .spanwise]",
 )
 @click.option("--approver", type=click.Choice(["caller"]), help="Let the client that chats decide pending calls.")
 @click.option("--allow-origin", multiple=True, metavar="ORIGIN", help="Let pages from this origin call the service.")
@@ -151,14 +120,14 @@ def serve(
         from spanwise.service import create_app
         from spanwise.service.guard import is_loopback
 
-        opened = None if not store else RedisStore(store) if "://" in store else DiskStore(store)
+        opened = open_store(store) if store else None
     except (ImportError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     token = os.environ.get("SPANWISE_TOKEN") or None
     if not (is_loopback(host) or token or allow_unauthenticated):
         raise click.ClickException(f"Others could use {host}. Set SPANWISE_TOKEN, or pass --allow-unauthenticated.")
-    loaded = _load_agent(agent)
-    _start_tracing()
+    loaded = load_agent(agent)
+    start_tracing()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("spanwise.service").setLevel(logging.INFO)
     try:

@@ -1,0 +1,1 @@
+from tests.support.stores import postgres, postgres_url  # noqa: F401
