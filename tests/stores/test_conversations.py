@@ -191,3 +191,11 @@ async def test_a_follower_gets_each_item_once_even_across_a_rollback(store):
     await catch_up()
     assert seen == result.history and runs == {"r": await conversations.progress("c", "r")}
     assert runs["r"].ending.text == "Fine." and (await anext(updates)).items == []
+
+
+async def test_deleting_a_conversation_removes_the_keys_beside_it_and_no_others(store):
+    conversations = Conversation(store)
+    for key in (KEY, f"{KEY}.owner", f"{KEY}.run.r", "conversations/c2.jsonl", "conversations/c2.jsonl.run.r"):
+        await store.write(key, "")
+    await conversations.delete("c")
+    assert await store.list_keys() == ["conversations/c2.jsonl", "conversations/c2.jsonl.run.r"]

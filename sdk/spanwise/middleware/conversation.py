@@ -104,10 +104,14 @@ class Conversation(Middleware):
         return None if log is None else await self._owner_of(log)
 
     async def delete(self, conversation_id: str) -> None:
-        """Remove a conversation. Waits for a run that is using it, which would otherwise write it again."""
+        """Remove a conversation, and each key that begins with its `key` and a dot.
+
+        Waits for a run that is using it, which would otherwise write it again.
+        """
         async with self.store.lock(key := self.key(conversation_id), self.wait):
             await self.store.delete(key)
-            await self.store.delete(f"{key}.owner")
+            for beside in await self.store.list_keys(f"{key}."):
+                await self.store.delete(beside)
             await self.store.delete(self._index_key(_name(conversation_id)))
 
     async def before_agent(self, ctx: Context) -> None:
