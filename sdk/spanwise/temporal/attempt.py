@@ -1,0 +1,135 @@
+"""One attempt at a run on a worker: the ordinary loop, with what the ticket says."""
+
+import asyncio
+import json
+import logging
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+from temporalio import activity
+from temporalio.service import RPCError
+
+from spanwise.agent import Agent
+from spanwise.core.decisions import Approvals
+from spanwise.errors import AgentError, ApprovalError, ConversationBusyError
+from spanwise.temporal.decisions import load_decision
+from spanwise.temporal.failures import store_error
+from spanwise.temporal.hooks import HandOver, NoteDecisions, WorkerStopping
+from spanwise.temporal.snapshot import Snapshot
+from spanwise.temporal.tickets import Delivery, Request, TicketSlot, close, conversation_of
+from spanwise.temporal.workflow import RunWorkflow
+from spanwise.threads import resolved
+from spanwise.tracing.propagation import inside_trace
+
+logger = logging.getLogger("spanwise.temporal")
+
+State = Literal["waiting", "failed", "ended"]
+MakeDeps = Callable[[Any], Any]
+
+
+class Attempt:
+    """`token` names the delivery to carry out, if any."""
+
+    def __init__(self, agent: Agent[Any], make_deps: MakeDeps | None, slot: TicketSlot, token: str | None) -> None:
+        self._agent, self._make_deps, self._slot, self._token = agent, make_deps, slot, token
+        self._conversation = conversation_of(agent)
+        self._delivery = Delivery({})
+        self._telling: asyncio.Task[None] | None = None
+
+    @property
+    def is_carried_out(self) -> bool:
+        return bool(self._delivery.decisions) and self._delivery.taken >= self._delivery.decisions.keys()
+
+    async def run(self) -> State:
+        """Raises only what another attempt may not meet."""
+        ticket = await self._slot.read()
+        if (request := ticket.request) is None:
+            return "ended"
+        # Missing if the decider has withdrawn it.
+        self._delivery = ticket.deliveries.get(self._token or "", self._delivery)
+        approvals = await self._approvals(request)
+        try:
+            is_paused = await self._run_agent(request, approvals)
+        except Exception as error:
+            if may_pass(error, self._slot):
+                raise
+            is_refusal = bool(approvals) and (isinstance(error, ApprovalError) or not self.is_carried_out)
+            await self._record_error(request, error, is_refusal)
+            return "waiting" if is_refusal else "failed"
+        async with self._slot.edit() as ticket:
+            if not is_paused:
+                close(ticket)
+            elif ticket.request is not None:
+                ticket.request.input = []
+                ticket.deliveries.pop(self._token or "", None)
+        return "waiting" if is_paused else "ended"
+
+    async def _approvals(self, request: Request) -> Approvals:
+        """Without those that an earlier attempt carried out. A call that it took back before it began waits again."""
+        decisions, done = self._delivery.decisions, set(self._delivery.taken)
+        if done:
+            snapshot = await Snapshot.read(self._conversation, request.conversation_id, request.run_id)
+            done -= {call.tool_use_id for call in snapshot.pending()}
+        if self.is_carried_out:
+            self._tell_workflow()
+        return {call_id: load_decision(stored) for call_id, stored in decisions.items() if call_id not in done}
+
+    async def _run_agent(self, request: Request, approvals: Approvals) -> bool:
+        """Whether it has paused."""
+        hooks = HandOver(), NoteDecisions(approvals.keys(), self._note_taken)
+        agent = self._agent.with_middleware(*hooks, after=self._agent.middleware[-1])
+        with inside_trace(request.trace_headers):
+            deps = await resolved(self._make_deps(json.loads(request.context_json))) if self._make_deps else None
+            result = await agent.run(
+                request.input,
+                deps=deps,
+                conversation_id=request.conversation_id,
+                run_id=request.run_id,
+                approvals=approvals,
+                budget=request.budget,
+                max_turns=request.max_turns,
+                attributes=json.loads(request.attributes_json),
+            )
+        return result.finish_reason == "approval"
+
+    async def _note_taken(self, call_ids: set[str]) -> None:
+        """Recorded, so that a later attempt can tell its own decisions from those that someone else made meanwhile."""
+        async with self._slot.edit() as ticket:
+            if (stored := ticket.deliveries.get(self._token or "")) is not None:
+                stored.taken |= call_ids
+        self._delivery.taken |= call_ids
+        if self.is_carried_out:
+            self._tell_workflow()
+
+    def _tell_workflow(self) -> None:
+        """In the background, since the tool need not wait. If it fails, the activity's result says the same."""
+
+        async def tell() -> None:
+            workflow = activity.client().get_workflow_handle(activity.info().workflow_id or "")
+            with suppress(RPCError):
+                await workflow.signal(RunWorkflow.carried_out, self._token or "")
+
+        self._telling = self._telling or asyncio.create_task(tell())
+
+    async def _record_error(self, request: Request, error: Exception, is_refusal: bool) -> None:
+        if not isinstance(error, AgentError):
+            logger.error("A run of %s failed.", self._agent.name, exc_info=error)
+        failure = store_error(error, await self._conversation.load(request.conversation_id) or ())
+        async with self._slot.edit() as ticket:
+            was_wanted = ticket.deliveries.pop(self._token or "", None) is not None
+            if ticket.request is not None and not is_refusal:
+                ticket.failure = failure
+            elif was_wanted and not self.is_carried_out:
+                ticket.refusals[self._token or ""] = failure
+
+
+def may_pass(error: BaseException, slot: TicketSlot) -> bool:
+    """Whether to try again: the worker is stopping, another holds the conversation, or the store has failed."""
+    if isinstance(error, WorkerStopping | ConversationBusyError):
+        return True
+    # A store may raise any type, and a user's critical hook may raise the same, so only the origin tells them apart.
+    origins = (one for one in (error, error.__cause__) if one is not None)
+    frames = (frame for one in origins for frame, _ in traceback.walk_tb(one.__traceback__))
+    return any(frame.f_locals.get("self") is slot.store for frame in frames)
