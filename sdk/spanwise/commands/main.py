@@ -12,6 +12,7 @@ import click
 
 from spanwise.commands.chat import cli, printable
 from spanwise.commands.loading import load_agent, open_store, start_tracing
+from spanwise.commands.worker import worker
 from spanwise.errors import AgentError, import_extra
 from spanwise.models import Model, chat_completions_model, resolve_model
 from spanwise.stores import check_usable
@@ -34,6 +35,9 @@ def main() -> None:
         load_dotenv(named or ".env", encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise click.ClickException(f"{named or '.env'} is not UTF-8. Save it as UTF-8.") from None
+
+
+main.add_command(worker)
 
 
 def _demo_model(name: str | None, base_url: str | None) -> Model | None:
