@@ -106,7 +106,10 @@ def dollars(amount: float | None) -> str:
 
 def cost(usage: Usage) -> str:
     """With a tilde when any of it is an estimate."""
-    return "~" * (usage.estimated_cost is not None) + dollars(usage.spent)
+    if usage.estimated_cost is None:
+        return dollars(usage.cost)
+    shown = dollars(usage.spent)
+    return "~$" + f"{usage.spent:.5f}".lstrip("0") if shown.startswith("<") else f"~{shown}"
 
 
 def clock(nanoseconds: int, layout: str = "%Y-%m-%d %H:%M:%S") -> str:

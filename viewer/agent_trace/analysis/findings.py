@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations
-from agent_trace.analysis.tree import Tree, covered_time, own_time
+from agent_trace.analysis.tree import NO_USAGE_REPORTED, Tree, covered_time, own_time
 from agent_trace.dialects import content
 from agent_trace.dialects.items import canonical
 from agent_trace.dialects.sdks import spanwise
@@ -111,6 +111,8 @@ def _stuck(conversations: Conversations) -> Iterator[Finding]:
 
 def _gaps(conversations: Conversations) -> Iterator[Finding]:
     for gap, nodes in conversations.tree.gaps.items():
+        if gap is NO_USAGE_REPORTED and not conversations.tree.billed:
+            continue  # no total is shown, so none can mislead
         summary = f"{gap.text} ({text.plural(len(nodes), 'span')})"
         first = min(nodes, key=lambda node: node.order)
         if gap.leaves_out:

@@ -63,7 +63,10 @@ class Failure(Struct):
 
     @property
     def headline(self) -> str:
-        return one_line(": ".join(filter(None, (self.type.rpartition(".")[2], self.message))))
+        name = self.type.rpartition(".")[2]
+        if self.message == name or self.message.startswith(f"{name}:"):
+            name = ""
+        return one_line(": ".join(filter(None, (name, self.message))))
 
 
 def _ask(span: SpanData, question: str) -> Any:

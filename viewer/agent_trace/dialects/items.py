@@ -17,7 +17,7 @@ _ROLES = dict.fromkeys(("system", "developer"), INSTRUCTIONS) | dict.fromkeys(
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
 
 
-class Item(Struct, frozen=True):
+class Item(Struct, frozen=True, omit_defaults=True):
     """One step of a conversation, with the types and fields of spanwise's history.
 
     `type` is `instructions`, `input_text`, `output_text`, `tool_use`, `tool_result_text` and so on. A tool call's

@@ -109,12 +109,13 @@ def _run(conversations: Conversations, agent: Node) -> Iterator[Block]:
         by = conversations.last_active(agent)
         yield from section("Answer", "" if by == agent.label else f"by {text.one_line(by)}")
         yield quote(said if len(said) <= _ANSWER_LENGTH else said[:_ANSWER_LENGTH] + "…", "model")
-    set_aside = spanwise.set_aside_items(data)
+    set_aside, left_out = spanwise.set_aside_items(data), spanwise.left_out_items(data)
     notes = [
         "The trace has no span for this agent. Its name is from the call that gave it work." * agent.inferred,
         "This run had finished already, so nothing ran and its stored result came back." * facts.stored_result,
         facts.missing_agent and f"The conversation was with {facts.missing_agent}, which no longer exists.",
         f"{text.plural(set_aside, 'item')} that a model refused had to be set aside." * bool(set_aside),
+        f"{text.plural(left_out, 'item')} that a model refused had to be left out of one request." * bool(left_out),
         *(f"Goes on from span {to.span_id} of trace {to.trace_id}." for to in data.links if facts.from_spanwise),
     ]
     if any(notes):

@@ -88,19 +88,25 @@ class FileSource:
                 if path == self._path:
                     raise
                 self._store.refused.append(str(error))
-        self._release_deleted({(status.st_dev, status.st_ino) for _, status in files})
+        if self._release_deleted({(status.st_dev, status.st_ino) for _, status in files}):
+            yield from self.poll(wait)
 
-    def _release_deleted(self, present: set[tuple[int, int]]) -> None:
-        """A directory's traces go with their files. Those of a file that was named stay, since it may rotate."""
+    def _release_deleted(self, present: set[tuple[int, int]]) -> bool:
+        """A directory's traces go with their files. Those of a file that was named stay, since it may rotate.
+
+        True if other files must be read again, because they hold spans that the deleted ones had too.
+        """
         deleted = [key for key, each in self._followed.items() if key not in present and each.path != self._path]
         self._gone += map(self._followed.pop, deleted)
+        remaining = len(self._followed)
         while self._gone:
             gone = self._gone.pop()
             for reader in (*gone.earlier, gone.reader):
                 reader.release()
-                if overridden := reader.stream.overrides:  # their copies of its spans count now, so read them again
+                if overridden := reader.stream.overrides:
                     again = [key for key, each in self._followed.items() if each.reader.stream in overridden]
                     self._gone += map(self._followed.pop, again)
+        return len(self._followed) < remaining
 
     def _read(self, path: Path, status: os.stat_result) -> Iterator[int]:
         # Keyed by inode, so that a file renamed by rotation is not read twice.

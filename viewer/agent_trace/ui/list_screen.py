@@ -14,7 +14,7 @@ from agent_trace import text
 from agent_trace.analysis.filters import TraceFilter
 from agent_trace.analysis.summaries import SORT_KEYS, Summaries, Summary
 from agent_trace.pages import tables
-from agent_trace.pages.blocks import Block, Line, fit, spread
+from agent_trace.pages.blocks import Block, Line, fit, spread, width_of
 from agent_trace.pages.spans import STATUS_MARKS
 from agent_trace.sources.loader import HOW_TO_PRODUCE, Loader
 from agent_trace.spans import Trace, ViewerError
@@ -194,6 +194,8 @@ class ListScreen(ViewerScreen):
         return [Block(self._trouble, "warning", [("! ", "warning")], [("  ", "")])]
 
     def _explain_emptiness(self) -> list[Block]:
+        if self._filter_problem:
+            return []
         if self._loader.store.traces:
             return [Block(), Block("No trace matches the filter. Escape clears it.", "muted")]
         waiting = f"Waiting for traces in {self._loader.name}"
@@ -228,11 +230,16 @@ class ListScreen(ViewerScreen):
         widths |= {"runs": 5} if self._runs else {}
         widths |= {"input": 0, "scores": width // 6} if self._loader.store.has_scores else {"input": 0}
         widths |= {"duration": 10, "tokens": 8, "cost": 9}
+        if not wide and self._column != "tokens" and widths.keys() & {"runs", "scores"}:
+            del widths["tokens"]
         return widths | {"input": max(width - sum(widths.values()), 0)}
 
     def _columns(self, cells: dict[str, Line], width: int) -> Line:
         line: Line = []
-        for column, room in self._widths(width).items():
+        widths = self._widths(width)
+        if not width_of(cells.get("scores", [])):
+            widths["input"] += widths.pop("scores", 0)
+        for column, room in widths.items():
             cell = cells.get(column, [])
             line += spread([], cell, room) if column in _FIGURES else [*fit(cell, room - 1), (" ", "")]
         return line

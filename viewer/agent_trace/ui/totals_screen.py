@@ -49,9 +49,9 @@ class TotalsScreen(ViewerScreen):
         self.in_background("totals", lambda: Totals(map(brief_tree, self._traces)), self._take)
 
     def _take(self, totals: Totals) -> None:
-        self._lines = [([(line, "")], [], "") for line in tables.headline(totals)]
-        for note in tables.notes(totals):
-            self._lines += [([(line, "warning")], [], "") for line in textwrap.wrap(note, max(self.size.width - 3, 20))]
+        paragraphs = [(each, "") for each in tables.headline(totals)] + [(n, "warning") for n in tables.notes(totals)]
+        width = max(self.size.width - 3, 20)
+        self._lines = [([(line, style)], [], "") for each, style in paragraphs for line in textwrap.wrap(each, width)]
         for kind, header, rows in tables.tables(totals):
             self._lines += [([], [], ""), ([(kind.upper(), "muted bold")], header, "muted")]
             for name, cells in rows:

@@ -151,6 +151,10 @@ def set_aside_items(span: SpanData) -> int:
     return whole(span.attributes.get("spanwise.set_aside")) or 0
 
 
+def left_out_items(span: SpanData) -> int:
+    return whole(span.attributes.get("spanwise.left_out")) or 0
+
+
 def answer_problem(span: SpanData) -> str:
     """Why an answer was sent back, if content was captured."""
     recorded = as_text(span.attributes.get("spanwise.answer.problem"))
