@@ -26,6 +26,18 @@ def tree(*arguments):
     return trace
 
 
+def listed(*arguments):
+    return json.loads(run("list", *arguments, "--json").stdout)
+
+
+def shown(*arguments):
+    return json.loads(run("show", *arguments, "--json").stdout)
+
+
+def findings(*arguments):
+    return {finding["kind"]: finding["summary"] for finding in tree(*arguments)["findings"]}
+
+
 def replay(*arguments):
     return json.loads(run("export", *arguments, "--format", "replay").stdout)
 
@@ -67,9 +79,9 @@ class Viewer:
 
 
 @asynccontextmanager
-async def viewing(*paths, size=(120, 60), trace=None, sources=()):
+async def viewing(*paths, size=(120, 60), trace=None, where="", sources=()):
     loader = Loader([str(path) for path in paths])
     loader.sources += sources
-    app = ViewerApp(loader, trace=trace)
+    app = ViewerApp(loader, trace=trace, where=where)
     async with app.run_test(size=size, notifications=True) as pilot:
         yield Viewer(pilot)

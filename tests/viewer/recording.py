@@ -4,6 +4,7 @@ import itertools
 import json
 
 EPOCH = 1_790_000_000 * 10**9
+HISTORY = {"spanwise.message.origin": "history"}
 _ids = itertools.count(1)
 
 
@@ -25,6 +26,11 @@ def request(spans):
     return {"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": {"name": "tests"}, "spans": spans}]}]}
 
 
+def log_request(records):
+    resource = {"attributes": pairs({"service.name": "shop"})}
+    return {"resourceLogs": [{"resource": resource, "scopeLogs": [{"logRecords": records}]}]}
+
+
 def set_attributes(span, attributes):
     span["attributes"] = [each for each in span["attributes"] if each["key"] not in attributes] + pairs(attributes)
 
@@ -32,7 +38,7 @@ def set_attributes(span, attributes):
 class Recording:
     def __init__(self, at=0, capture=True):
         self.trace_id = f"{next(_ids):08x}"[::-1].ljust(32, "a")
-        self.spans = []
+        self.spans, self.logs = [], []
         self.at = at
         self.capture = capture
 
@@ -58,6 +64,18 @@ class Recording:
         self.spans.append(span)
         return span
 
+    def log(self, span, at, name, body=None, attributes=None):
+        record = {"timeUnixNano": self.time(at), "eventName": name, "attributes": pairs(attributes or {})}
+        record |= {"traceId": self.trace_id, "spanId": span["spanId"] if span else ""}
+        self.logs.append(record | ({} if body is None else {"body": wrap(body)}))
+        return self.logs[-1]
+
+    def score(self, name, value=None, at=5000, label=None, explanation=None, error=None):
+        fields = {"name": name, "score.value": value, "score.label": label, "explanation": explanation}
+        attributes = {f"gen_ai.evaluation.{key}": each for key, each in fields.items()} | {"error.type": error}
+        self.log(None, at, "gen_ai.evaluation.result", attributes=attributes)
+        return self
+
     def agent(self, name, start, end, question, parent=None, error=None, instructions="Be brief."):
         return Run(self, name, parent, start, end, question, error, instructions)
 
@@ -65,7 +83,8 @@ class Recording:
         return [span for span in self.spans if span["name"] == name]
 
     def lines(self):
-        return "".join(json.dumps(request([span])) + "\n" for span in self.spans)
+        requests = [request([span]) for span in self.spans] + [log_request([record]) for record in self.logs]
+        return "".join(json.dumps(each) + "\n" for each in requests)
 
     def write(self, path):
         with open(path, "a") as file:
@@ -80,6 +99,7 @@ def said(role, text):
 class Run:
     def __init__(self, recording, name, parent, start, end, question, error, instructions):
         self.recording, self.instructions = recording, instructions
+        self.active = name
         self.history, self.indexes, self.holder = [], itertools.count(), None
         attributes = {"spanwise.type": "agent", "gen_ai.agent.name": name}
         attributes |= self.content({"gen_ai.input.messages": said("user", question[:200])})
@@ -100,6 +120,7 @@ class Run:
         """`calls` are (id, name, arguments). The previews are nonsense, as a reader must not rely on them."""
         attributes = {
             "spanwise.type": "model",
+            "gen_ai.agent.name": self.active,
             "gen_ai.provider.name": "acme",
             "gen_ai.request.model": model,
             "spanwise.attempt.reason": reason,
@@ -133,12 +154,22 @@ class Run:
     def tool(self, call, start, end, result="done", error=None, events=()):
         call_id, name, arguments = call
         attributes = {"spanwise.type": "tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
+        attributes["gen_ai.agent.name"] = self.active
         attributes |= self.content({"gen_ai.tool.call.arguments": json.dumps(arguments)})
         span = self.recording.span(f"execute_tool {name}", self.span, start, end, attributes, error, events)
         if end is not None:
             part = {"type": "tool_call_response", "id": call_id, "response": result, "is_error": bool(error)}
             self.message("tool_result_text", span, end, "tool", part)
         return span
+
+    def hand_off(self, target, start, end, instructions):
+        """A model call that asks for the handoff, and the tool span that makes it."""
+        call = (f"to-{target}", f"transfer_to_{target}", {})
+        self.chat(start, end - 1, calls=[call])
+        span = self.tool(call, end - 1, end, f"Transferred to {target}.")
+        set_attributes(span, {"gen_ai.transfer.mode": "pass_control", "gen_ai.transfer.target.name": target})
+        set_attributes(self.span, {"spanwise.answered_by": target})
+        self.active, self.instructions, self.holder = target, instructions, None
 
 
 def trip(at=0, capture=True, city="Lisbon", answer="Go in May.", ids="call", swap=False, instructions="Be brief."):
@@ -164,3 +195,21 @@ def greeting(at=0, name="greeter", question="Hello there.", end=100, tokens=(10,
         0, end, None if error else "Hi.", tokens=tokens, error=error
     )
     return recording
+
+
+def conversation(questions, conversation_id="chat-1", at=0):
+    """One trace for each question. Each run is given what was said before, as its history."""
+    recordings = []
+    for number, question in enumerate(questions):
+        recording = Recording(at + 1000 * number)
+        agent = recording.agent("host", 0, 100, questions[0])
+        for index in range(number):
+            set_attributes(recording.spans[-1], HISTORY)
+            answer = {"type": "text", "content": f"Answer {index + 1}."}
+            set_attributes(agent.message("output_text", agent.span, 0, "assistant", answer), HISTORY)
+            agent.message("input_text", agent.span, 0, "user", {"type": "text", "content": questions[index + 1]})
+        asked = {"gen_ai.conversation.id": conversation_id, "gen_ai.input.messages": said("user", question)}
+        set_attributes(agent.span, asked)
+        agent.chat(0, 100, f"Answer {number + 1}.")
+        recordings.append(recording)
+    return recordings

@@ -1,5 +1,6 @@
 import json
 import random
+import uuid
 
 import pytest
 
@@ -101,6 +102,43 @@ def test_without_content_it_says_that_only_steps_were_compared(save):
     output = run("diff", save(trip(capture=False)), save(trip(answer="Other."))).stdout
     assert "names and outcomes only for 8 steps without content" in output
     assert "Same behaviour" not in output
+
+
+def ordering(question, order, receipt):
+    recording, call = Recording(), ("a", "cancel", {"order": order})
+    agent = recording.agent("clerk", 0, 30, question)
+    agent.chat(0, 10, calls=[call])
+    agent.tool(call, 10, 20, f"Receipt {receipt}.")
+    agent.chat(20, 30, "Done.")
+    return recording
+
+
+def test_ids_that_a_run_made_do_not_count_but_those_it_was_given_do(save):
+    first, second, receipt, other_receipt = (str(uuid.UUID(int=number)) for number in range(4))
+    question = f"Cancel {first}, not {second}."
+    base = save(ordering(question, first, receipt))
+    assert "2 ids that only one run has" in run("diff", base, save(ordering(question, first, other_receipt))).stdout
+    run("diff", base, save(ordering(question, second, receipt)), status=1)
+    run("diff", save(greeting(question=first)), save(greeting(question=second)), status=1)
+
+
+def test_in_an_unknown_dialect_what_looks_like_content_is_compared(save):
+    def unknown(answer):
+        recording = Recording()
+        attributes = {"acme.prompt": "Hi?", "acme.completion": answer, "acme.response_id": recording.trace_id}
+        recording.span("ask", None, 0, 9, attributes)
+        return save(recording)
+
+    assert "+ acme.completion: No." in run("diff", unknown("Yes."), unknown("No."), status=1).stdout
+    same = json.loads(run("diff", unknown("Yes."), unknown("Yes."), "--json").stdout)
+    assert not same["compared_content"] and "dialect that is not known" in same["not_compared"][0]
+
+
+def test_content_that_only_some_steps_have_is_still_compared(save):
+    before, after = trip(capture=False), trip(capture=False)
+    for recording, city in ((before, "Lisbon"), (after, "Porto")):
+        set_attributes(recording.named("execute_tool weather")[0], {"gen_ai.tool.call.arguments": city})
+    assert "arguments changed" in run("diff", save(before), save(after), status=1).stdout
 
 
 def test_choosing_traces_in_one_file(save):

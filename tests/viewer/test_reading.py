@@ -34,6 +34,8 @@ SPELLINGS = {
     "pretty without indent": lambda r: pretty(r, 0),
     "array": lambda r: json.dumps([request([span]) for span in r.spans], indent=1),
     "one request": lambda r: json.dumps(request(r.spans)),
+    "tempo": lambda r: json.dumps({"trace": request(r.spans), "metrics": {"inspectedBytes": "9"}}),
+    "among metrics": lambda r: '{"resourceMetrics": [{"scopeMetrics": []}]}\n' + r.lines(),
     "sorted keys": lambda r: json.dumps(request(r.spans), sort_keys=True),
     "upper-case ids": lambda r: r.lines().replace(r.trace_id, r.trace_id.upper()),
     "gzip": lambda r: gzip.compress(r.lines().encode()),

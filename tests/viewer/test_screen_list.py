@@ -8,7 +8,7 @@ import pytest
 
 from agent_trace.sources import files
 from tests.viewer.driving import replay, viewing
-from tests.viewer.recording import greeting, request, set_attributes, trip
+from tests.viewer.recording import conversation, greeting, request, set_attributes, trip
 
 NAMES = ("planner", "greeter", "breaker")
 
@@ -132,18 +132,18 @@ async def test_a_directory_is_followed_through_growth_rotation_truncation_and_de
         await viewer.shows("Waiting for traces", "spanwise demo")
         lines = greeting(name="first").lines().splitlines(True)
         log.write_text(lines[2] + lines[0][:50])
-        await viewer.shows("mini", "skipped 1 record")
+        await viewer.shows("first", "skipped 1 record")
         with log.open("a") as file:
             file.write(lines[0][50:] + lines[1] + lines[3])
-        await viewer.shows("first", without=["mini", "skipped"])
+        await viewer.shows("first", "Hello there.", without=["skipped"])
         log.rename(tmp_path / "spans.jsonl.1")
         greeting(at=1, name="second").write(log)
         await viewer.shows("second")
         log.write_text(greeting(at=2, name="rewritten").lines())
         await viewer.shows("rewritten", "3 traces")
         assert "first" in viewer.selected
-        for path in list(tmp_path.iterdir()):
-            path.unlink()
+        log.unlink()
+        await viewer.shows("first", " 1 trace ", without=["second", "rewritten"])
         await viewer.press("enter")
         await viewer.shows("Hello there.", "Hi.")
 
@@ -185,3 +185,60 @@ async def test_a_narrow_diff_still_says_what_it_could_not_compare(save):
         await viewer.shows("planner", "greeter")
         await viewer.press("d", "j", "d")
         await viewer.shows("First divergence", "names and outcomes only for 1 step")
+
+
+async def test_a_failed_trace_shows_its_error_and_scores_sort(three):
+    greeting(at=3000, name="liked").score("helpful", 1).write(three / "more.jsonl")
+    greeting(at=-9, name="disliked").score("helpful", 0).write(three / "more.jsonl")
+    async with viewing(three, size=(80, 24)) as viewer:
+        await viewer.shows("✗ auth: it broke", "helpful=1")
+        await viewer.pilot.click(offset=(viewer.lines[1].index("scores"), 1))
+        await viewer.selects("helpful=0")
+
+
+async def test_a_filter_from_the_command_line_and_one_that_is_not_understood(three):
+    async with viewing(three, size=(80, 24), where="-status:error") as viewer:
+        await lists(viewer, "greeter", "planner")
+        await viewer.press("/", *" cots>1")
+        await viewer.shows("'cots>1' is not a filter term", "-term to", without=["No trace matches"])
+
+
+async def test_a_row_of_the_totals_leads_to_its_slowest_call(save):
+    recordings = [greeting(at=ms, end=ms, question=f"For {ms}.") for ms in (100, 900, 300)]
+    async with viewing(save("".join(each.lines() for each in recordings)), size=(80, 24)) as viewer:
+        await viewer.shows("3 traces", "greeter")
+        await viewer.press("t")
+        await viewer.selects("◆ greeter")
+        await viewer.press("j")
+        await viewer.selects("● mini")
+        await viewer.press("enter")
+        await viewer.shows("3 calls, slowest first")
+        assert [line.strip("▌ ").split()[0] for line in viewer.lines[2:5]] == ["900ms", "300ms", "100ms"]
+        await viewer.press("enter")
+        await viewer.selects("● mini #1")
+        await viewer.shows("For 900.")
+
+
+async def test_conversations_are_grouped_joined_and_stepped_through(tmp_path):
+    runs = conversation(["First?", "Second?", "Third?"])
+    for recording in (*runs[:2], greeting(at=-5000)):
+        recording.write(tmp_path / "spans.jsonl")
+    async with viewing(tmp_path) as viewer:
+        await viewer.shows("3 traces", "Second?")
+        await viewer.press("c")
+        await viewer.shows("3 traces in 2 conversations", without=["Second?"])
+        await viewer.selects("2 First?")
+        assert "220" in viewer.selected
+        await viewer.press("enter")
+        await viewer.shows("Conversation chat-1", "Run 2 of 2")
+        runs[2].write(tmp_path / "spans.jsonl")
+        await viewer.shows("Run 3 of 3", "▎ Third?")
+        assert [viewer.text.count(f"▎ {said}") for said in ("Be brief.", "First?", "Answer 1.")] == [1, 1, 1]
+        await viewer.press("]")
+        await viewer.shows("Run 2 of 3", without=["Run 1 of 3"])
+        await viewer.press("enter")
+        await viewer.shows("◆ host", "run 2 of 3")
+        await viewer.press("]")
+        await viewer.shows("run 3 of 3", "Answer 3.")
+        await viewer.press("]")
+        await viewer.shows("No later run")

@@ -2,8 +2,9 @@ import json
 import random
 
 import pytest
+from rich.cells import cell_len
 
-from tests.viewer.driving import run, stats, tree
+from tests.viewer.driving import findings, run, stats, tree
 from tests.viewer.recording import Recording, greeting, request, set_attributes, trip
 
 
@@ -116,3 +117,32 @@ def test_a_tools_row_shows_its_arguments_without_escapes(save):
     recording = Recording()
     recording.agent("top", 0, 10, "Go.").tool(("a", "weather", {"city": "Évora"}), 0, 10)
     assert 'tool weather {"city": "Évora"}' in run("tree", save(recording)).stdout
+
+
+def test_a_tools_own_time_is_apart_from_its_sub_agents(save):
+    tools = stats(save(trip()))["by_tool"]
+    assert {name: (each["total_ms"], each["own_ms"]) for name, each in tools.items()} == {
+        "search": (400, 400),
+        "weather": (90, 90),
+        "ask_scout": (600, 30),
+    }
+    assert list(tools) == ["search", "weather", "ask_scout"]
+
+
+def test_columns_line_up_after_wide_characters(save):
+    recording = Recording()
+    agent = recording.agent("top", 0, 10, "Go.")
+    for name in ("天気を調べる", "weather"):
+        agent.tool((name, name, {}), 0, 10)
+    header, *rows = run("stats", save(recording)).stdout.splitlines()[-3:]
+    assert [cell_len(row) for row in rows] == [cell_len(header)] * 2
+
+
+def test_a_total_that_leaves_a_call_out_says_so(save):
+    recording = trip()
+    unreported = dict.fromkeys(("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens", "spanwise.cost"))
+    set_attributes(recording.named("chat mini")[0], unreported)
+    path = save(recording)
+    assert "at least 550 tokens" in run("tree", path).stdout
+    assert findings(path)["incomplete"].endswith("reported no usage (1 span)")
+    assert not stats(path)["complete"] and stats(save(trip()))["complete"]

@@ -4,7 +4,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.viewer.driving import run, viewing
-from tests.viewer.recording import Recording
+from tests.viewer.recording import Recording, set_attributes
 
 HOSTILE = "[/][b \x1b]8;;x\x07\x9b2J\u202e"
 SPELLED = r"[/][b \x1b]8;;x\x07\x9b2J\u202e"
@@ -16,7 +16,14 @@ def hostile(text, answer="ok"):
     agent = recording.agent(text, 0, 30, text, instructions=text, error=text)
     agent.chat(0, 10, text + answer, [call], model=text)
     agent.tool(call, 10, 20, text, error=text)
-    return recording
+    set_attributes(agent.span, {"gen_ai.conversation.id": text, "spanwise.handoff.missing": text})
+    documents = json.dumps([{"id": text, "content": text, "metadata": text}])
+    retrieval = {"gen_ai.operation.name": "retrieval", "gen_ai.retrieval.documents": documents}
+    recording.span(text, agent.span, 20, 21, retrieval)
+    sent_back = {"spanwise.type": "custom", "spanwise.answer.check": text, "spanwise.answer.problem": json.dumps(text)}
+    recording.span("answer sent back", agent.span, 21, 21, sent_back)
+    recording.log(agent.span, 1, "", text)
+    return recording.score(text, label=text, explanation=text, error=text)
 
 
 def is_inert(output):
@@ -25,7 +32,11 @@ def is_inert(output):
 
 @pytest.mark.parametrize(
     "command",
-    ["tree", "stats", "tree --json", "stats --json", *(f"export --format {f}" for f in ("markdown", "replay", "otlp"))],
+    [
+        *(command + option for command in ("tree", "stats", "list", "show") for option in ("", " --json")),
+        "show --conversation",
+        *(f"export --format {layout}" for layout in ("markdown", "html", "replay", "otlp")),
+    ],
 )
 def test_no_report_passes_on_a_control_character(command, save):
     output = run(*command.split(), save(hostile(HOSTILE))).stdout
@@ -58,8 +69,10 @@ async def test_every_view_shows_it_as_text(save):
         await viewer.shows("2 traces", SPELLED)
         for keys, sign in [
             (["t"], "p95"),
+            (["enter"], "slowest first"),
+            (["escape", "escape", "C"], "Run 1 of 2"),
             (["escape", "d", "j", "d"], "First divergence"),
-            (["escape", "enter"], "CONVERSATION"),
+            (["escape", "enter"], "SCORES"),
             (["2"], "INSTRUCTIONS"),
             (["3"], "RESOURCE"),
             (["y"], "Copied"),
