@@ -1,6 +1,6 @@
 """Load time, memory and key latency of agent-trace, beside otel-tui if that is on PATH. Linux only.
 
-python benchmarks/viewer/run.py [load] [million] [keys]
+python benchmarks/viewer/run.py [load] [million] [reports] [keys]
 """
 
 import os
@@ -20,7 +20,7 @@ from pathlib import Path
 import workloads
 
 ROUNDS = 5
-KEY_ROUNDS = 3
+KEY_ROUNDS = REPORT_ROUNDS = 3
 VIEWER = [sys.executable, "-m", "agent_trace"]
 OTEL_TUI = "otel-tui --host 127.0.0.1 --http 24518 --grpc 24517 --disable-internal-metrics --from-json-file"
 TREE_KEYS = "jjjjjkk\x04\x04\x15Gkkgj  hl231ccmmwwzz-+ffF\r\r"
@@ -114,6 +114,26 @@ def load(folder: Path, spans: int, rounds: int, with_peer: bool) -> None:
         print(f"first rows {first:.2f} s, loaded {loaded:.2f} s, peak {peak:.0f} MB ({len(rows)} rounds)")
 
 
+def reports(folder: Path, spans: int) -> None:
+    """CPU time, since these never wait. Showing one trace costs only the reading of them all."""
+    path = str(workloads.many_traces(folder / f"{spans:,} spans.jsonl", spans))
+    one = str(workloads.one_trace(folder / "5,000 spans.jsonl", 5000))
+    filters = ("tool:missing", "status:error", "cost>1", "missing", "attr:tenant=acme")
+    commands = [["show", path, "--trace", "last"], ["stats", path], *(["list", path, "--where", f] for f in filters)]
+    results: dict[str, list[tuple[float, float]]] = {}
+    for _ in range(REPORT_ROUNDS):
+        for command in [*commands, ["export", one, "--format", "html"]]:
+            with subprocess.Popen([*VIEWER, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+                _, status, used = os.wait4(process.pid, 0)
+            if status:
+                raise ChildProcessError(f"{command} failed")
+            name = " ".join(command).replace(f"{folder}/", "")
+            results.setdefault(name, []).append((used.ru_utime + used.ru_stime, used.ru_maxrss / 1024))
+    for name, rows in results.items():
+        seconds, peak = map(statistics.median, zip(*rows, strict=True))
+        print(f"{name}: {seconds:.2f} s of CPU, peak {peak:.0f} MB")
+
+
 def keys(path: Path, sequence: str) -> None:
     openings, times = [], []
     for _ in range(KEY_ROUNDS):
@@ -138,10 +158,12 @@ def main(parts: list[str]) -> None:
             load(folder, 100_000, ROUNDS, with_peer=True)
         if "million" in parts:
             load(folder, 1_000_000, 1, with_peer=False)
+        if "reports" in parts:
+            reports(folder, 1_000_000)
         if "keys" in parts:
             keys(workloads.one_trace(folder / "one trace of 50,000 spans.jsonl", 50_000), TREE_KEYS)
             keys(workloads.large_message(folder / "a 5 MB message.jsonl", 5_000_000), f"{MESSAGE_KEYS}\r{READING_KEYS}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["load", "million", "keys"])
+    main(sys.argv[1:] or ["load", "million", "reports", "keys"])

@@ -9,13 +9,11 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec import Raw
-from msgspec.json import decode
-
 from agent_trace.dialects.dialect import amount
 from agent_trace.spans import Usage
 
 _FILE = "model_prices_and_context_window_backup.json"
+_CHUNK, _LONGEST_ENTRY = 2**19, 2**16
 # The conventions' names for providers, where litellm has others. Of the rest it uses what comes before a dot.
 _PROVIDERS = {
     "gcp.gemini": "gemini",
@@ -88,30 +86,27 @@ def _tier(above: float, entry: dict[str, Any]) -> _Tier | None:
 def _names(provider: str, model: str) -> Iterator[str]:
     steps = provider.split(".")
     short = _PROVIDERS.get(".".join(steps[:2])) or _PROVIDERS.get(steps[0], steps[0])
-    yield from (f"{short}/{model}", model, model.partition("/")[2])
+    if model:
+        yield from (f"{short}/{model}", model, model.partition("/")[2])
 
 
 def _entry(name: str) -> dict[str, Any] | None:
-    path, places = _price_file()
-    if name not in places:
+    """The file is searched and not decoded: it has thousands of models, and a trace uses a few."""
+    path, key = _price_file(), json.dumps(name).encode() + b":"
+    if not (path and name):
         return None
     with path.open("rb") as file:
-        file.seek(places[name].start)
-        entry = json.loads(file.read(len(places[name])))
-    return entry if isinstance(entry, dict) else None
+        for offset in range(0, path.stat().st_size, _CHUNK):
+            file.seek(offset)
+            data = file.read(_CHUNK + _LONGEST_ENTRY)
+            if 0 <= (start := data.find(key)) < _CHUNK:
+                entry, _ = json.JSONDecoder().raw_decode(data[start + len(key) :].decode(errors="replace").lstrip())
+                return entry if isinstance(entry, dict) else None
+    return None
 
 
 @cache
-def _price_file() -> tuple[Path, dict[str, range]]:
-    """The file, and where each model's entry lies in it. That takes far less memory than the entries."""
+def _price_file() -> Path | None:
     spec = importlib.util.find_spec("litellm")
-    path = Path(spec.origin).with_name(_FILE) if spec and spec.origin else Path()
-    if not path.is_file():
-        return path, {}
-    data, places, end = path.read_bytes(), {}, 0
-    entries: dict[str, Any] = decode(data, type=dict[str, Raw])
-    for name, entry in entries.items():
-        start = data.find(entry, end)
-        end = start + len(entry)
-        places[name] = range(start, end)
-    return path, places
+    path = Path(spec.origin).with_name(_FILE) if spec and spec.origin else None
+    return path if path and path.is_file() else None

@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from msgspec import DecodeError, ValidationError
@@ -24,7 +25,7 @@ MAX_EXPANSION = 500
 _GZIP = 16 + zlib.MAX_WBITS
 _LATEST_TIME = 2**64
 _NO_ID_OR_TIME = "a span has no id, or an impossible time"
-_NEXT_ENTRY = re.compile(rb"\s*,\s*").match
+_GAP = re.compile(rb"[\s,]+").match
 # For ids that many spans repeat, which then share one string.
 _shared_id = lru_cache(maxsize=4096)(hex_id)
 
@@ -144,8 +145,9 @@ class Reader:
         for resource, scope, entries, are_logs in groups:
             key = (file, resource, scope)
             place = self._places.get(key) or self._places.setdefault(key, Place(self.stream, *key))
-            offsets, position = _offsets(record, entries, position, offset)
-            (self._add_logs if are_logs else self._add_spans)(zip(entries, offsets, strict=True), place)
+            offsets, position = _offsets(record, entries, position)
+            add = self._add_logs if are_logs else self._add_spans
+            add(zip(entries, map(offset.__add__, offsets), strict=True), place)
         return True
 
     def _add_spans(self, entries: Iterable[tuple[Any, int]], place: Place) -> None:
@@ -215,15 +217,18 @@ class Reader:
                 trace.version += 1
 
 
-def _offsets(record: bytes, entries: list[Any], position: int, base: int) -> tuple[list[int], int]:
-    """Where the entries of one array of `record` lie, from `base`; and where in `record` the last one ends."""
-    offsets: list[int] = []
-    for raw in entries:
-        # Within an array, an entry starts just after the comma that follows the one before it.
-        if offsets and (comma := _NEXT_ENTRY(record, position)):
-            start = comma.end()
-        elif (start := record.find(raw, position)) < 0:
-            start = record.find(raw)  # log records are indexed after spans, but may be written before them
-        offsets.append(base + start)
-        position = start + len(raw)
+def _offsets(record: bytes, entries: list[Any], position: int) -> tuple[list[int], int]:
+    """Where in `record` the entries of one array lie, looking from `position`; and where the last one ends."""
+    if not entries:
+        return [], position
+    first = record.find(entries[0], position)
+    if first < 0:  # log records are indexed after spans, but may be written before them
+        first = record.find(entries[0])
+    *offsets, after = accumulate([len(raw) + 1 for raw in entries], initial=first)
+    if record.startswith(entries[-1], offsets[-1]):  # so nothing but a comma stands between them
+        return offsets, after - 1
+    position = first
+    for number, raw in enumerate(entries):
+        offsets[number] = gap.end() if (gap := _GAP(record, position)) else position
+        position = offsets[number] + len(raw)
     return offsets, position
