@@ -1,12 +1,15 @@
 """Real traces of eleven frameworks. `expected.json` has what the mock server billed for each."""
 
+import contextlib
 import json
+import random
 import shutil
 
 import pytest
 
 import agent_trace
-from tests.viewer.driving import replay, run, stats, tree, viewing
+from tests.viewer.driving import listed, replay, run, stats, tree, viewing
+from tests.viewer.recording import wrap
 
 NAMES = """
     crewai-openinference google-adk google-adk-1 google-adk-multiturn langchain-langsmith langchain-langsmith-a2
@@ -139,3 +142,55 @@ def test_a_conversation_is_one_transcript_with_nothing_repeated(folder):
 async def test_the_answer_shows_on_a_small_screen(name, folder, truths):
     async with viewing(folder(name), size=(80, 24)) as viewer:
         await viewer.shows("ANSWER", truths[name]["final_answer"])
+
+
+JUNK = [
+    None,
+    5,
+    -1.5,
+    "",
+    "x",
+    [],
+    {},
+    [1],
+    [[]],
+    [None],
+    {"a": []},
+    True,
+    "[{",
+    "{'a': (1,)}",
+    {"role": 1, "type": []},
+]
+
+
+def spoil(value, generator):
+    """Replace one value somewhere inside, going into strings that hold JSON."""
+    if isinstance(value, str) and value[:1] in "{[" and generator.random() < 0.9:
+        with contextlib.suppress(ValueError):
+            return json.dumps(spoil(json.loads(value), generator))
+    if not (value and isinstance(value, dict | list)) or generator.random() < 0.1:
+        return generator.choice(JUNK)
+    key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    spoiled = value.copy()
+    spoiled[key] = spoil(value[key], generator)
+    return spoiled
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_content_of_any_shape_never_crashes(name, folder, save):
+    clean, generator = folder(name), random.Random(name)
+    lines = run("export", clean, "--format", "otlp").stdout.splitlines()
+
+    def spoil_some(fields):
+        if fields.keys() == {"stringValue"} and generator.random() < 0.4:
+            spoiled = spoil(fields["stringValue"], generator) if fields["stringValue"][:1] in "{[" else None
+            return fields if spoiled is None else wrap(spoiled if isinstance(spoiled, str) else json.dumps(spoiled))
+        if "intValue" in fields and generator.random() < 0.1:
+            return wrap(generator.choice([-5, "x", [1], {"a": 1}]))
+        return fields
+
+    for _ in range(3):
+        path = save("\n".join(json.dumps(json.loads(line, object_hook=spoil_some)) for line in lines))
+        assert len(listed(path)) == stats(path)["traces"]
+        assert "</html>" in run("export", path, "--format", "html").stdout
+        run("diff", f"{path}@last", f"{path}@last", status=0)

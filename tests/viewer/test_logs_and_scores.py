@@ -91,3 +91,11 @@ def test_the_latest_score_of_a_name_counts_and_changes_nothing_else(save):
     assert (found.duration, found.status) == (0.1, "ok")
     assert "helpful=0 tone=curt grounded=not scored" in run("list", path).stdout
     assert "helpful=1  replaced by a later one" in run("show", path).stdout
+
+
+def test_a_score_that_cannot_be_read_is_not_dropped_in_silence(save):
+    path = save(greeting().score("helpful", 0.25).lines().replace("0.25", '"n/a"'))
+    (found,) = agent_trace.load(path)
+    with pytest.warns(UserWarning, match="a log record is damaged"):
+        assert found.scores == {}
+    assert "a log record is damaged" in run("list", path).stderr

@@ -153,7 +153,7 @@ def test_randomly_mistyped_fields_never_crash(save):
         assert "# Trace of" in run("export", path, "--format", "markdown").stdout
         exported = run("export", path, "--format", "otlp")
         lost = stats(path)["spans"] - stats(save(exported.stdout))["spans"]
-        assert not lost or f"could not read the content of {lost} span" in exported.stderr
+        assert not lost or f"could not read the content of {lost} record" in exported.stderr
 
 
 @pytest.mark.parametrize("depth", [101, *range(900, 1000, 11), 50_000])

@@ -19,11 +19,12 @@ def load(*paths: str | os.PathLike[str], where: str | None = None) -> list[Run]:
     Raises:
         ViewerError: If a path does not exist, the paths hold no trace at all, or the filter is not understood.
 
-    A record that had to be skipped gives a `UserWarning`.
+    A damaged record is skipped with a `UserWarning`, here or when its content is first read.
     """
     selection = Selection(where)
     store = Loader([os.fspath(path) for path in paths] or [DEFAULT_DIRECTORY]).load()
     runs = [Run(trace) for trace in selection.traces(store.select(None))]
     for warning in store.warnings:
         warnings.warn(warning, stacklevel=2)
+    store.unreadable.tell = warnings.warn
     return runs

@@ -31,11 +31,8 @@ def _heading(conversations: Conversations, node: Node) -> Iterator[Block]:
         timing += f", {text.duration(own)} its own"
     name = (f"{GLYPHS[node.kind]} {text.one_line(node.label)}", f"{node.kind} bold")
     yield Block(lead=[name, *spaced_marks(node), (f"  {node.kind} · {timing}", "muted")])
-    if node.direct == node.total:
-        usages = [describe_usage(node.total)]
-    else:
-        direct = describe_usage(node.direct)
-        usages = [f"in all   {describe_usage(node.total)}", direct and f"its own  {direct}"]
+    total, direct = describe_usage(node.total), describe_usage(node.direct)
+    usages = [total] if direct == total else [f"in all   {total}", direct and f"its own  {direct}"]
     yield from (Block(usage, "muted") for usage in usages if usage)
 
 

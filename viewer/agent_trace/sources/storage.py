@@ -10,6 +10,7 @@ import os
 import tempfile
 import time
 import weakref
+from collections.abc import Callable
 
 from agent_trace.formats import otlp_json, records
 from agent_trace.spans import Attributes, Log, LogData, Span, SpanData
@@ -47,10 +48,23 @@ class Spool:
         return self._file, offset
 
 
+class Unreadable:
+    """What was indexed, and only later found to be damaged. `tell` hears of each problem once."""
+
+    def __init__(self) -> None:
+        self.problems: dict[str, str] = {}
+        self.tell: Callable[[str], None] | None = None
+
+    def add(self, key: str, problem: str) -> None:
+        if key not in self.problems and self.tell:
+            self.tell(problem)
+        self.problems[key] = problem
+
+
 class Stream:
     """A file or a pipe, as its spans know it."""
 
-    def __init__(self, name: str, unreadable: dict[str, str]) -> None:
+    def __init__(self, name: str, unreadable: Unreadable) -> None:
         self.name = name
         self.unreadable = unreadable
         self.last_written = time.time_ns()
@@ -106,5 +120,6 @@ class Place:
     def _report(self, key: str, what: str, cause: str) -> str:
         if not self._file.close.alive:
             return f"{self.stream.name} was deleted"
-        self.stream.unreadable[key] = f"{what} is damaged, or {self.stream.name} was overwritten ({cause})"
-        return self.stream.unreadable[key]
+        problem = f"{what} is damaged, or {self.stream.name} was overwritten ({cause})"
+        self.stream.unreadable.add(key, problem)
+        return problem

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from agent_trace.sources.storage import Spool
+from agent_trace.sources.storage import Spool, Unreadable
 from agent_trace.spans import Logs, Trace, ViewerError
 from agent_trace.text import plural
 
@@ -20,7 +20,7 @@ class Store:
         self.notice = ""
         self.refused: list[str] = []  # why a file of a directory was not read to its end
         self.half_written: set[str] = set()
-        self.unreadable: dict[str, str] = {}  # indexed, and only later found to be damaged
+        self.unreadable = Unreadable()
 
     def skip(self, reason: str, source: str) -> None:
         self.skipped += 1
@@ -40,8 +40,8 @@ class Store:
             warnings.append(f"skipped {plural(skipped, 'record')} ({cause})")
         if self.stray_logs:
             warnings.append(f"left out {plural(self.stray_logs, 'GenAI log record')} with no trace id")
-        if problems := list(self.unreadable.values()):
-            warnings.append(f"could not read the content of {plural(len(problems), 'span')}: {problems[0]}")
+        if problems := list(self.unreadable.problems.values()):
+            warnings.append(f"could not read the content of {plural(len(problems), 'record')}: {problems[0]}")
         return warnings
 
     def runs_with(self, trace: Trace) -> list[Trace]:

@@ -53,6 +53,8 @@ def _identify(facts: Facts, attributes: Attributes) -> Facts:
         return facts
     if operation in _OVERWRITTEN:
         facts = replace(facts, kind=_OVERWRITTEN[operation], label=subject or facts.agent or operation)
+    elif facts.agent:
+        facts = replace(facts, kind=Kind.AGENT, label=facts.agent)
     return replace(facts, reshape=_warn_unless_calls_are_kept)
 
 
