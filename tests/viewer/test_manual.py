@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.viewer.driving import stats, tree
+from tests.viewer.driving import listed, shown, stats, tree
 from tests.viewer.recording import greeting, trip
 
 ROOT = Path(__file__).parents[2]
@@ -21,14 +21,20 @@ def test_the_example_runs(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     output = subprocess.check_output(["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=environment)
     assert b"Same behaviour" in output
-    assert all("Go in May." in (tmp_path / name).read_text() for name in ("run.json", "run.md"))
+    assert all("Go in May." in (tmp_path / name).read_text() for name in ("run.json", "run.md", "run.html"))
 
 
 def test_the_json_keys_it_names_exist(save):
     path = save(trip())
     named = set(re.findall(r"`(\w+)`", MANUAL.partition("## JSON")[2].partition("## Speed")[0]))
     assert len(named) > 20
-    assert named <= {*stats(path), *tree(path), *tree(path)["spans"][0]}
+    assert named <= {*stats(path), *tree(path), *tree(path)["spans"][0], *listed(path)[0]}
+
+
+def test_it_names_every_field_of_a_run(save):
+    table = MANUAL.partition("| Field | Holds |")[2].partition("## JSON")[0]
+    named = {name for row in table.splitlines() for name in re.findall(r"`(\w+)`", row.partition(" | ")[0])}
+    assert named == shown(save(trip())).keys()
 
 
 def test_the_screenshot_script_pictures_the_demo(tmp_path):
