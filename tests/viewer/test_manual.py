@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
+from tests.support.checks import run_python
 from tests.viewer.driving import listed, shown, stats, tree
 from tests.viewer.recording import greeting, trip
 
@@ -22,6 +24,11 @@ def test_the_example_runs(tmp_path):
     output = subprocess.check_output(["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=environment)
     assert b"Same behaviour" in output
     assert all("Go in May." in (tmp_path / name).read_text() for name in ("run.json", "run.md", "run.html"))
+
+
+def test_the_python_example_runs(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    run_python(f"import asyncio\nasync def main():\n{textwrap.indent(code, '    ')}\nasyncio.run(main())", tmp_path)
 
 
 def test_the_json_keys_it_names_exist(save):
