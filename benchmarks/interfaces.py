@@ -136,6 +136,68 @@ def parallel_calls(calls):
     return cpu(lambda: agent(ScriptedModel(steps)).run_sync("Go."))
 
 
+@case("call", 500, 5000)
+def approved_calls(calls):
+    configure_tracing()
+    steps = [[call("lookup", number=number) for number in range(calls)], "Done."]
+
+    def work():
+        stored = [spanwise.Conversation(spanwise.MemoryStore())]
+        one = agent(ScriptedModel(steps), tools=[spanwise.tool(needs_approval=True)(lookup)], middleware=stored)
+        waiting = one.run_sync("Go.", conversation_id="c").pending
+        one.run_sync(conversation_id="c", approvals={each.tool_use_id: True for each in waiting})
+
+    return cpu(work)
+
+
+@case("sub-agent", 30, 300)
+def durable_fan_out(count):
+    configure_tracing()
+    steps = [[call("agent", input=prompt(tools=2))] * count, "Done."]
+
+    def work():
+        stored = [spanwise.Conversation(spanwise.DiskStore(tempfile.mkdtemp(dir=".")))]
+        lead = agent(ScriptedModel(steps), tools=[agent().as_tool()], middleware=stored)
+        lead.run_sync("Go.", conversation_id="c", run_id="r")
+
+    return cpu(work)
+
+
+@case("handoff", 50, 500)
+def handoffs(count):
+    configure_tracing()
+
+    def work():
+        model = ScriptedModel([*[call("transfer_to_pong"), call("transfer_to_ping")] * (count // 2), "Done."])
+        pong = agent(model, name="pong", handoffs=lambda: [ping])
+        ping = agent(model, name="ping", handoffs=[pong])
+        ping.run_sync("Go.")
+
+    return cpu(work)
+
+
+@case("KB", 100, 1000)
+def partial_output(kilobytes):
+    configure_tracing()
+    text = json.dumps([{"name": "a row of some words", "size": number} for number in range(kilobytes * 21)])
+
+    async def work():
+        async for _ in agent(ScriptedModel([text]), tools=[], output=list[Row]).stream("Go."):
+            pass
+
+    return cpu(lambda: asyncio.run(work()))
+
+
+@case("stored conversation", 1000, 10_000)
+def listing_ten_pending(count):
+    conversations = spanwise.Conversation(spanwise.MemoryStore())
+    model = ScriptedModel(lambda request: call("lookup", number=1) if request.messages[0].content == "Ask." else "Hi.")
+    one = agent(model, tools=[spanwise.tool(needs_approval=True)(lookup)], middleware=[conversations])
+    for number in range(count):
+        one.run_sync("Ask." if number < 10 else "Hi.", conversation_id=str(number))
+    return cpu(lambda: asyncio.run(conversations.pending()))
+
+
 class Row(BaseModel):
     name: str
     size: int
