@@ -106,7 +106,7 @@ async def test_a_servers_own_options_are_sent(server):
         ("openai", {"metadata": {"team": "ops"}}, {"metadata": {"team": "ops"}}),
         ("openai_responses", {"verbosity": "low"}, {"text": {"verbosity": "low"}}),
         ("anthropic", {"metadata": {"user_id": "u1"}, "top_k": 3}, {"metadata": {"user_id": "u1"}, "top_k": 3}),
-        ("gemini", {"safety_settings": [], "seed": 7}, {"safetySettings": [], "generationConfig": {"seed": 7}}),
+        ("gemini", {"safety_settings": [], "top_p": 1}, {"safetySettings": [], "generationConfig": {"topP": 1}}),
         ("gemini", {"unheard_of": 1}, {"generationConfig": {"unheardOf": 1}}),
     ],
 )
