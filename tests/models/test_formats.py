@@ -306,9 +306,9 @@ def random_history(generator):
 async def test_a_request_is_the_same_whether_or_not_its_start_was_encoded_before(route, server):
     server.default = "Hi."
     model, generator = make_model(route, server), random.Random(2)
-    for _ in range(15):
+    for _ in range(10):
         history, cache = random_history(generator), {}
-        for length in sorted(generator.choices(range(1, len(history) + 1), k=3)) if history else ():
+        for length in sorted(generator.choices(range(1, len(history) + 1), k=6)) if history else ():
             for kept in (cache, {}):
                 await collect(model.stream(ModelRequest("Be brief.", history[:length], cache=kept)))
             assert server.requests[-2].body == server.requests[-1].body

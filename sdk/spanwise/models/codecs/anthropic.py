@@ -215,8 +215,8 @@ class AnthropicEncoder(Encoder):
         if self.instructions:
             # This mark is shared by every conversation; the other moves on with this one.
             body["system"] = [{"type": "text", "text": self.instructions, **mark}]
-        if messages and isinstance(last := messages[-1], dict) and last["role"] == "user":
-            last["content"][-1] |= mark
+        if mark and messages and messages[-1]["role"] == "user":
+            messages[-1]["content"][-1] |= mark
         if "tools" not in body and any(isinstance(item, ToolUse) for item in request.messages):
             body |= _NO_TOOLS
         return body

@@ -69,8 +69,6 @@ class Result:
 class Exchange:
     """What the model said, and what its tools and the user said next. The first has only the user's side."""
 
-    # Its position in the history.
-    start: int
     said: list[OutputItem] = field(default_factory=list)
     results: dict[str, Result] = field(default_factory=dict)
     user: list[Content] = field(default_factory=list)
@@ -78,10 +76,9 @@ class Exchange:
 
 @dataclass(frozen=True, slots=True)
 class _Progress:
-    """How far a run's history has been encoded. The last exchange may still grow, so it is not among `messages`."""
+    """A history that has been encoded, and that ends on the user's side."""
 
     items: list[Item]
-    last_exchange: int
     messages: list[msgspec.Raw]
     checksum: int
 
@@ -137,45 +134,52 @@ class Encoder(ABC):
         return seal
 
     async def history(self) -> list[Any]:
-        """The messages. A run's requests extend each other, so all but the last exchange's are JSON already."""
+        """The messages as JSON. With `marks_cache` the last is left as a dict, for its mark."""
         request, items = self.request, list(self.request.messages)
         preamble = _checksum([self.instructions, request.all_tools]) if self.drops_stale_reasoning else 0
         key = (type(self), self.dialect, preamble)
-        progress = request.cache.get(key)
-        if progress is None or items[: len(progress.items)] != progress.items:
-            progress = _Progress([], 0, [], preamble)
-        exchanges = await self._exchanges(items, progress.last_exchange)
-        if exchanges[0].said and not progress.messages:
-            # Strict servers want the user to speak first.
-            exchanges.insert(0, Exchange(0, user=["(no text)"]))
-        *settled, last = exchanges
-        messages, self._checksum = list(progress.messages), progress.checksum
-        for exchange in settled:
-            messages += [msgspec.Raw(msgspec.json.encode(message)) for message in self._encode(exchange)]
-        request.cache[key] = _Progress(items, last.start, messages, self._checksum)
+        progress, exchanges = await self._new_exchanges(items, request.cache.get(key), preamble)
+        last = exchanges[-1]
         if not last.results and not last.user and self.needs_last_word(last.said):
             last.user.append("Continue.")
-        return [*messages, *self._encode(last)]
 
-    def _encode(self, exchange: Exchange) -> list[Json]:
-        messages = self.exchange(exchange)
-        if self.drops_stale_reasoning:
-            self._checksum = _checksum(messages, self._checksum)
-        return messages
+        added: list[Json] = []
+        self._checksum = progress.checksum
+        for exchange in exchanges:
+            added += (encoded := self.exchange(exchange))
+            if self.drops_stale_reasoning:
+                self._checksum = _checksum(encoded, self._checksum)
+        messages = progress.messages + [msgspec.Raw(msgspec.json.encode(message)) for message in added]
+        if items and not isinstance(items[-1], OutputItem):
+            request.cache[key] = _Progress(items, messages, self._checksum)
+        return [*messages[:-1], *added[-1:]] if self.dialect.marks_cache else list(messages)
 
-    async def _exchanges(self, items: list[Item], start: int) -> list[Exchange]:
+    async def _new_exchanges(
+        self, items: list[Item], progress: _Progress | None, preamble: int
+    ) -> tuple[_Progress, list[Exchange]]:
+        """A run's requests extend each other, so usually only the newest exchange is left to encode."""
+        if progress and items[: len(progress.items)] == progress.items:
+            exchanges = await self._exchanges(items[len(progress.items) :])
+            if exchanges[0].said:
+                return progress, exchanges
+        exchanges = await self._exchanges(items)
+        if exchanges[0].said:
+            # Strict servers want the user to speak first.
+            exchanges.insert(0, Exchange(user=["(no text)"]))
+        return _Progress([], [], preamble), exchanges
+
+    async def _exchanges(self, items: list[Item]) -> list[Exchange]:
         """Strict servers want the two sides to alternate, so a turn with nothing to send does not count as one."""
         exchanges: list[Exchange] = []
-        for by_model, group in groupby(items[start:], lambda item: isinstance(item, OutputItem)):
+        for by_model, group in groupby(items, lambda item: isinstance(item, OutputItem)):
             turn: list[Any] = list(group)
             if not by_model:
-                exchanges = exchanges or [Exchange(start)]
+                exchanges = exchanges or [Exchange()]
                 for item in turn:
                     await self._add_reply(exchanges[-1], item)
             elif any(map(self._says_something, turn)):
-                exchanges.append(Exchange(start, turn))
-            start += len(turn)
-        return exchanges or [Exchange(0)]
+                exchanges.append(Exchange(turn))
+        return exchanges or [Exchange()]
 
     def _says_something(self, item: OutputItem) -> bool:
         if isinstance(item, ProviderToolUse | ProviderToolResult):
