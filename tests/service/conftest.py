@@ -19,9 +19,9 @@ async def serve():
     """Serves an app on a real socket, and gives a client for it."""
     async with AsyncExitStack() as stack:
 
-        async def start(app):
+        async def start(app, access_log=False):
             port = free_port()
-            server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, access_log=False))
+            server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, access_log=access_log))
             task = asyncio.create_task(server._serve())
 
             async def stop():

@@ -24,3 +24,17 @@ def problem(response, status, code):
     assert response.headers["content-type"] == "application/problem+json"
     assert body["request_id"] == response.headers["x-request-id"]
     return body
+
+
+def events(response):
+    """Those of a Vercel or AG-UI stream."""
+    assert response.status_code == 200 and response.headers["content-type"].startswith("text/event-stream"), (
+        response.text
+    )
+    lines = (line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: "))
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+async def opened(client, method, path, **options):
+    """A stream whose headers have come. Read the rest with `await response.aread()`."""
+    return await client.send(client.build_request(method, path, **options), stream=True)

@@ -1,7 +1,6 @@
 """One user's data never reaches another, and only the right people decide."""
 
 import asyncio
-import json
 import logging
 import re
 import stat
@@ -10,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from fastapi import Header
 
 from spanwise import (
     Agent,
@@ -18,10 +16,8 @@ from spanwise import (
     DiskStore,
     MemoryStore,
     ModelFailure,
-    RunContext,
     ToolError,
     Transcript,
-    external_tool,
     file_tools,
     task_tools,
     tool,
@@ -29,35 +25,12 @@ from spanwise import (
 from spanwise.service import create_app
 from spanwise.testing import ScriptedModel, call
 from tests.release.agents import counter
+from tests.service.people import current_user, desk, obedient, speaker, supervisor
 from tests.service.responses import frames, problem
 from tests.support.middleware import hook
 from tests.support.server import free_port
 
 ROUTES = ["/v1/chat", "/v1/chat/stream"]
-
-
-def current_user(x_user: str = Header()):
-    return x_user
-
-
-def supervisor(x_user: str = Header()):
-    return x_user if x_user.startswith("boss") else None
-
-
-def obedient(request):
-    """Makes the call that the message spells out, and then repeats its result."""
-    last = request.messages[-1]
-    if last.content == "Hi" or last.type != "input_text":
-        return last.content
-    name, _, arguments = last.content.partition(" ")
-    return call(name, **json.loads(arguments or "{}"))
-
-
-def speaker(client):
-    def say(user, message=None, path="/v1/chat", **body):
-        return client.post(path, json={"message": message, **body}, headers={"x-user": user})
-
-    return say
 
 
 async def test_nothing_on_a_span_or_in_a_log_opens_a_conversation(serve, spans, caplog):
@@ -119,16 +92,6 @@ async def test_a_scope_that_names_nobody_reaches_no_files():
         file_tools(MemoryStore(), scope="private")
     agent = Agent(ScriptedModel(obedient), tools=file_tools(MemoryStore(), scope=lambda ctx: None))
     assert (await agent.run("list_files")).output == "The tool failed with TypeError."
-
-
-def desk(paid, *middleware, model=None):
-    @tool(needs_approval=True)
-    async def refund(ctx: RunContext[str], amount: int):
-        paid.append((amount, ctx.deps, ctx.owner))
-        return "refunded"
-
-    locate = external_tool("locate", "Where the user is.", {})
-    return Agent(ScriptedModel(model or obedient), name="desk", tools=[refund, locate], middleware=middleware)
 
 
 def test_an_agent_that_can_ask_for_approval_needs_an_approver():

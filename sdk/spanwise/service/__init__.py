@@ -2,7 +2,7 @@
 
 from spanwise.errors import import_extra
 
-for _module in ("fastapi", "sse_starlette"):
+for _module in ("ag_ui", "fastapi", "sse_starlette"):
     import_extra(_module, "serve")
 
 from spanwise.service.app import create_app  # noqa: E402

@@ -1,16 +1,17 @@
 """Who may do what with a conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 from uuid import UUID
 
 from spanwise.agent import Agent, Approve, Deny, Supply
 from spanwise.service.problems import Refusal
-from spanwise.service.schemas import ChatRequest, Verdict
+from spanwise.service.schemas import Verdict
 from spanwise.threads import resolved
 
 CALLER: Literal["caller"] = "caller"
+Decisions = dict[str, Approve | Deny | Supply]
 
 
 def not_found() -> Refusal:
@@ -42,6 +43,18 @@ class Caller:
     given_id: Any
     approver_id: str | None
     deps: Any
+    # The request's own, for logs and problems.
+    state: dict[str, Any]
+    idempotency_key: str | None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A conversation that a caller has been let into."""
+
+    id: str
+    owner: str
+    is_new: bool = False
 
 
 class Access:
@@ -68,29 +81,24 @@ class Access:
                 "An approver's request continues another user's run, which must not get the approver's deps. "
                 "Give owner_deps= a function that makes the deps from the owner's id."
             )
-        self._callers_decide = approver == CALLER
+        self.callers_decide = approver == CALLER
         self._owner_deps = owner_deps
         self._deps_are_the_id = deps is not None and deps is owner
 
-    def identify(self, caller: Any, approver: Any, deps: Any) -> Caller:
-        return Caller(_to_id(caller, "owner") or "", caller, _to_id(approver, "approver"), deps)
+    def identify(self, caller: Any, approver: Any, deps: Any, state: dict[str, Any], key: str | None) -> Caller:
+        return Caller(_to_id(caller, "owner") or "", caller, _to_id(approver, "approver"), deps, state, key)
 
-    def decisions(self, who: Caller, body: ChatRequest) -> dict[str, Approve | Deny | Supply]:
-        if body.approvals and not self._callers_decide and who.approver_id is None:
+    def may_decide(self, who: Caller) -> bool:
+        return self.callers_decide or who.approver_id is not None
+
+    def decisions(self, who: Caller, approvals: Mapping[str, Verdict], results: Mapping[str, Any]) -> Decisions:
+        if approvals and not self.may_decide(who):
             raise Refusal(403, "not_an_approver", "Only an approver may decide this call.")
         by = who.approver_id or who.id or None
-        decisions: dict[str, Approve | Deny | Supply] = {key: Supply(result) for key, result in body.results.items()}
-        for call_id, given in body.approvals.items():
-            verdict = given if isinstance(given, Verdict) else Verdict.model_construct(approved=given)
+        decisions: Decisions = {call_id: Supply(result) for call_id, result in results.items()}
+        for call_id, verdict in approvals.items():
             decisions[call_id] = Approve(verdict.arguments, by) if verdict.approved else Deny(verdict.reason, by)
         return decisions
-
-    def require_entry(self, who: Caller, owner: str | None, body: ChatRequest) -> str:
-        """Returns the conversation's owner. An approver may decide its calls, but not speak in it."""
-        only_decides = bool(body.approvals) and body.message is None and not body.results
-        if owner is None or not (owner == who.id or (who.approver_id is not None and only_decides)):
-            raise not_found()
-        return owner
 
     async def deps_in(self, owner: str, who: Caller) -> Any:
         """The deps of a run that `who` starts in this owner's conversation."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Puts the app together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
@@ -6,30 +6,28 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, Header, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from spanwise.agent import Agent, Budget
-from spanwise.conversation_ids import new_secret_id
-from spanwise.core.model_calls import label
 from spanwise.middleware import Conversation
-from spanwise.service.access import CALLER, Access
-from spanwise.service.exchange import Exchange
-from spanwise.service.gate import Gate
-from spanwise.service.guard import Guard
-from spanwise.service.problems import MEDIA_TYPE, to_response
-from spanwise.service.schemas import ChatRequest, ChatResponse, Health, Problem
+from spanwise.service.access import Access, Caller
+from spanwise.service.display import Display
+from spanwise.service.guard import HEALTH_ROUTE, Guard, HidePaths
+from spanwise.service.problems import DOCUMENTED, MEDIA_TYPE, to_response
+from spanwise.service.protocols import ag_ui, chat, vercel
+from spanwise.service.schemas import Health
+from spanwise.service.service import Service
+from spanwise.service.settings import Settings
+from spanwise.service.signals import Signals
 from spanwise.stores import DiskStore, LockingStore, check_usable
 from spanwise.tools.toolset import held_open
 from spanwise.tracing import flush_tracing
-from spanwise.tracing.run_spans import hiding_attributes
 
 DEFAULT_STORE = ".spanwise"
-_STREAM_DESCRIPTION = "Frames: `token`, `tool_call`, `tool_result` and `discard`, then one `done` or `error`."
 
 
 async def _nothing() -> None:
@@ -46,6 +44,9 @@ def create_app(
     store: LockingStore | None = None,
     token: str | None = None,
     allowed_origins: Collection[str] = (),
+    on_disconnect: Literal["cancel", "continue"] = "cancel",
+    show_tools: bool | Callable[[str], object] = True,
+    client_tools: bool = False,
     budget: Budget | None = None,
     timeout: float = 600,
     keep_alive: float = 15,
@@ -64,11 +65,17 @@ def create_app(
         store: For conversations, unless the agent has its own `Conversation`. By default, the folder `.spanwise/`.
         token: A bearer token that every request must carry.
         allowed_origins: Web pages that may call the service, such as "https://app.example".
+        on_disconnect: What becomes of a run when the client that started it goes away. With "continue", a page that
+            is reloaded can follow it again.
+        show_tools: A flag, or a function of a tool's name. A client learns that a hidden tool was called, but never
+            its arguments or results.
+        client_tools: Whether the agent gets the tools that a Vercel or AG-UI client declares. That lets any caller
+            put text of their own before the model, as a tool's description.
         budget: For each run.
         timeout: Seconds that one run may take.
         keep_alive: Seconds between the comments that keep a quiet stream open.
         max_body_bytes: The largest request.
-        max_runs: How many runs may be in progress at once.
+        max_runs: How many runs may be in progress at once, and how many streams may follow them.
     """
     if token == "" or isinstance(allowed_origins, str) or "*" in allowed_origins:
         raise ValueError("The token must not be empty, and allowed origins must be listed one by one, without *.")
@@ -78,7 +85,15 @@ def create_app(
             raise ValueError(f"{name} must be above 0.")
     if not isinstance(budget, Budget | None):
         raise TypeError("budget must be a Budget.")
-    access = Access(agent, deps, owner, approver, owner_deps)
+    if on_disconnect not in ("cancel", "continue"):
+        raise ValueError(f'on_disconnect must be "cancel" or "continue", not {on_disconnect!r}.')
+    if not isinstance(client_tools, bool):
+        raise TypeError("client_tools must be True or False.")
+    if client_tools and show_tools is False:
+        raise ValueError(
+            "A client cannot run a hidden tool. With client_tools, make show_tools a function of the name."
+        )
+    access, display = Access(agent, deps, owner, approver, owner_deps), Display(agent, show_tools)
     conversations = next((one for one in agent.middleware if isinstance(one, Conversation)), None)
     if conversations is None:
         conversations = Conversation(_default_store() if store is None else store, wait=10)
@@ -86,11 +101,37 @@ def create_app(
     elif store is not None:
         raise ValueError("The agent has its own Conversation middleware. Give the store there or here, not both.")
 
+    # Every route asks for all three, since any of them may be what turns a stranger away.
+    async def caller(
+        request: Request,
+        run_deps: Annotated[Any, Depends(deps or _nothing)],
+        caller_id: Annotated[Any, Depends(owner or _nothing)],
+        approver_id: Annotated[Any, Depends(approver if callable(approver) else _nothing)],
+        idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+    ) -> Caller:
+        return access.identify(caller_id, approver_id, run_deps, request.scope["state"], idempotency_key)
+
+    settings = Settings(
+        agent,
+        conversations,
+        Signals(conversations),
+        access,
+        display,
+        budget,
+        timeout,
+        keep_alive,
+        max_runs,
+        cancels_on_disconnect=on_disconnect == "cancel",
+        takes_client_tools=client_tools,
+    )
+    service = Service(settings, caller)
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         await check_usable(conversations.store)
         async with agent:
             yield
+            await service.close()
         await asyncio.to_thread(flush_tracing)
 
     app = FastAPI(
@@ -98,13 +139,14 @@ def create_app(
         description=agent.description or "",
         lifespan=lifespan,
         redirect_slashes=False,
-        # The guard traces runs. FastAPI's own telemetry would add health checks, and quote invalid bodies.
+        # The guard traces requests. FastAPI's own telemetry would add health checks, and quote invalid bodies.
         telemetry={"tracing": False, "logs": False},
     )
-    app.add_middleware(Guard, token, allowed_origins, max_body_bytes, max_runs)
+    app.add_middleware(Guard, token, allowed_origins, max_body_bytes)
     if allowed_origins:
-        exposed = ["x-request-id", "x-conversation-id"]
-        app.add_middleware(CORSMiddleware, list(allowed_origins), ["GET", "POST"], ["*"], expose_headers=exposed)
+        methods, exposed = ["GET", "POST", "DELETE"], ["x-request-id", "x-conversation-id"]
+        app.add_middleware(CORSMiddleware, list(allowed_origins), methods, ["*"], expose_headers=exposed)
+    app.add_middleware(HidePaths, app.router)
 
     async def on_error(request: Request, error: Exception) -> Response:
         return to_response(error, request.scope["state"])
@@ -112,60 +154,17 @@ def create_app(
     for error_class in (RequestValidationError, HTTPException):
         app.add_exception_handler(error_class, on_error)
 
-    async def begin(
-        body: ChatRequest,
-        request: Request,
-        run_deps: Annotated[Any, Depends(deps or _nothing)],
-        caller: Annotated[Any, Depends(owner or _nothing)],
-        approver_id: Annotated[Any, Depends(approver if callable(approver) else _nothing)],
-    ) -> Exchange:
-        who = access.identify(caller, approver_id, run_deps)
-        decisions = access.decisions(who, body)
-        conversation_id = body.conversation_id
-        if conversation_id is None:
-            conversation_id, whose = new_secret_id(), who.id
-            await conversations.claim(conversation_id, whose)
-        else:
-            whose = access.require_entry(who, await conversations.owner(conversation_id), body)
-        state = request.scope["state"]
-        state["conversation_id"] = conversation_id
-        gate = Gate(whose, body.message is not None, list(body.results), message_overrules=approver == CALLER)
-        stream = agent.with_middleware(gate, after=conversations).stream(
-            body.message or (),
-            deps=await access.deps_in(whose, who),
-            conversation_id=conversation_id,
-            approvals=decisions,
-            budget=budget,
-            attributes=hiding_attributes(conversation_id),
-        )
-        exchange = Exchange(agent, stream, gate, state, timeout)
-        await exchange.admit()
-        return exchange
+    for protocol in (chat, vercel, ag_ui):
+        protocol.add_routes(app.router, service)
+    _add_health_route(app, agent)
+    _correct_openapi(app, needs_token=token is not None)
+    return app
 
-    problems: dict[int | str, Any] = {"default": {"description": "A problem", "model": Problem}}
 
-    @app.post("/v1/chat", responses=problems)
-    async def chat(request: Request, exchange: Annotated[Exchange, Depends(begin)]) -> ChatResponse:
-        return await exchange.respond(request.receive)
-
-    frames = {"description": _STREAM_DESCRIPTION, "content": {"text/event-stream": {"schema": {"type": "string"}}}}
-
-    @app.post("/v1/chat/stream", response_class=Response, responses={200: frames} | problems)
-    async def chat_stream(request: Request, exchange: Annotated[Exchange, Depends(begin)]) -> Response:
-        # In a header, so that a client which is cut off can still go on with the conversation.
-        headers = {"x-conversation-id": request.scope["state"]["conversation_id"]}
-        return EventSourceResponse(
-            exchange.frames(),
-            headers=headers,
-            ping=keep_alive,
-            sep="\n",
-            shutdown_grace_period=timeout,
-            send_timeout=timeout,
-        )
-
+def _add_health_route(app: FastAPI, agent: Agent[Any]) -> None:
     listed: dict[int, list[str]] = {}
 
-    @app.get("/healthz", response_model_exclude_none=True, responses=problems)
+    @app.get(HEALTH_ROUTE, response_model_exclude_none=True, responses=DOCUMENTED)
     async def health(request: Request) -> Health:
         if not request.scope["state"]["authorized"]:
             return Health()
@@ -175,10 +174,7 @@ def create_app(
                 async with held_open(toolset):
                     listed[id(toolset)] = [definition.name for definition in await toolset.list_tools()]
         tools = [tool.name for tool in agent.tools] + [name for names in listed.values() for name in names]
-        return Health(models=list(map(label, agent.models)), tools=tools)
-
-    _correct_openapi(app, needs_token=token is not None)
-    return app
+        return Health(models=[f"{model.provider}:{model.name}" for model in agent.models], tools=tools)
 
 
 def _default_store() -> DiskStore:
@@ -202,7 +198,7 @@ def _correct_openapi(app: FastAPI, *, needs_token: bool) -> None:
             for operation in methods.values():
                 problem = operation["responses"].get("default", {})
                 problem["content"] = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
-                if needs_token and path != "/healthz":
+                if needs_token and path != HEALTH_ROUTE:
                     operation["security"] = [{"token": []}]
         if needs_token:
             document["components"].setdefault("securitySchemes", {})["token"] = {"type": "http", "scheme": "bearer"}

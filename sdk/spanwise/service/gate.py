@@ -1,16 +1,16 @@
 """The checks of a request that must be made while its run holds the conversation's lock."""
 
-import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any
+from dataclasses import dataclass
 
-from spanwise.agent import Context, RunResult
+from spanwise.agent import Context
 from spanwise.errors import ApprovalError
-from spanwise.items import Item, OutputReasoning, OutputText, ResultItem, ToolUse
+from spanwise.items import InputItem
 from spanwise.service.access import not_found
+from spanwise.service.asks import Ask
 from spanwise.service.problems import Refusal
+from spanwise.service.rewinding import place_message
+from spanwise.service.stored import is_answered
 
 
 @dataclass(eq=False)
@@ -18,42 +18,32 @@ class Gate:
     """Middleware for one request. It goes straight after `Conversation`."""
 
     owner: str
-    has_message: bool
-    # The ids of the calls whose results the request supplies.
-    supplied: Sequence[str]
+    ask: Ask
+    # The run's input.
+    message: Sequence[InputItem]
     # Whether a new message may close calls that wait for approval.
     message_overrules: bool
-    # Set once the request is let in, or its run has failed before that.
-    decided: asyncio.Event = field(default_factory=asyncio.Event)
-    admitted: bool = False
-    # How the run ended, even if it failed or was cancelled.
-    result: RunResult[Any] | None = None
+    # The run's id, unless `Conversation` has found a run of the application's own to go on with.
+    run_id: str
     critical = True
 
     def before_agent(self, ctx: Context) -> None:
         if ctx.owner != self.owner:
             raise not_found()
+        ctx.run_id = ctx.run_id or self.run_id
+        goes_on = ctx.progress.began_after is not None
+        speaks = bool(self.message) and not goes_on
+        if speaks and self.ask.message_id is not None:
+            brought = {item.item_id for item in self.message}
+            stored = [row for row in ctx.history if row.item_id not in brought]
+            ctx.history, speaks = place_message(stored, self.message, self.ask.message_id, self.ask.replaces_among)
         pending = ctx.pending
         need_approval = {call.tool_use_id for call in pending if call.waits_for == "approval"}
         if ctx.approvals.keys() - {call.tool_use_id for call in pending}:
             raise ApprovalError("No such call waits for a decision.")
-        if need_approval.intersection(self.supplied):
+        if need_approval.intersection(self.ask.results):
             raise Refusal(409, "not_pending", "That call waits for a decision, and not for a result.")
-        if self.has_message and not self.message_overrules and need_approval - ctx.approvals.keys():
+        if speaks and not self.message_overrules and need_approval - ctx.approvals.keys():
             raise Refusal(409, "approval_pending", "A call waits for an approver. Send the message once it is decided.")
-        if not (self.has_message or ctx.approvals or pending or ctx.progress.ending) and _is_answered(ctx.history):
+        if not (self.message or ctx.approvals or pending or goes_on) and is_answered(ctx.history):
             raise Refusal(409, "nothing_to_do", "The conversation has its answer. Send a message.")
-        self.admitted = True
-        self.decided.set()
-
-    def after_agent(self, ctx: Context, result: RunResult[Any]) -> None:
-        self.result = result
-        self.decided.set()
-
-
-def _is_answered(history: Sequence[Item]) -> bool:
-    """Whether the history is empty, or ends with a run's output."""
-    if not history or isinstance(history[-1], OutputText | OutputReasoning):
-        return True
-    last_turn = takewhile(lambda item: isinstance(item, ResultItem | ToolUse), reversed(history))
-    return any(isinstance(call, ToolUse) and call.run_output is not None for call in last_turn)

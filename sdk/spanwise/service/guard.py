@@ -1,4 +1,4 @@
-"""What every request passes first: its id and span, who may call, and how much."""
+"""What every request passes first: its id and span, who may call, and how much it may send."""
 
 import hmac
 import ipaddress
@@ -10,13 +10,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
+from fastapi.routing import iter_route_contexts
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spanwise.service.problems import Refusal, log, to_response
 from spanwise.tracing import continue_trace
+from spanwise.tracing.request_paths import hide_on_current_span
 
-_RUN_ROUTES = ("/v1/chat", "/v1/chat/stream")
+HEALTH_ROUTE = "/healthz"
+# Stands for a path that matches no route. It may be a mistyped one that holds an id.
+_NO_ROUTE = "/{unknown}"
 
 
 def is_loopback(host: str | None) -> bool:
@@ -32,8 +37,6 @@ class Guard:
     token: str | None
     allowed_origins: Collection[str]
     max_body_bytes: int
-    max_runs: int
-    _runs: int = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -41,21 +44,24 @@ class Guard:
             return
         state = scope.setdefault("state", {})
         request_id = state["request_id"] = uuid.uuid4().hex
-        route, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
-        is_run = scope["method"] == "POST" and route in _RUN_ROUTES
+        method, headers, route = scope["method"], Headers(scope=scope), state["route"]
         started, status = time.perf_counter(), 0
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                response_headers = MutableHeaders(scope=message)
+                response_headers["x-request-id"] = request_id
+                response_headers.setdefault("cache-control", "no-store")
             await send(message)
 
-        with continue_trace("POST", route, headers, request_id) if is_run else nullcontext() as span:
+        is_traced = route not in (HEALTH_ROUTE, _NO_ROUTE)
+        with continue_trace(method, route, headers, request_id) if is_traced else nullcontext() as span:
             try:
-                state["authorized"] = self._admit(route, headers)
-                await (self._run if is_run else self.app)(scope, receive, send_with_id)
+                self._check_origin(headers, is_mounted="app_root_path" in scope)
+                state["authorized"] = self._check_token(route, headers)
+                await self.app(scope, await self._with_body_read(headers, receive), send_with_id)
             except Exception as error:
                 response = to_response(error, state)
                 if not status:
@@ -63,38 +69,45 @@ class Guard:
             if span:
                 span.set({"http.response.status_code": status})
             milliseconds = round((time.perf_counter() - started) * 1000)
-            fields = {"method": scope["method"], "path": route, "status": status, "ms": milliseconds}
+            fields = {"method": method, "path": route, "status": status, "ms": milliseconds}
             log(logging.INFO, "request", request_id=request_id, trace_id=span and span.trace_id, **fields)
 
-    def _admit(self, route: str, headers: Headers) -> bool:
-        if (origin := headers.get("origin")) and origin not in self.allowed_origins:
+    def _check_origin(self, headers: Headers, *, is_mounted: bool) -> None:
+        origin = headers.get("origin")
+        # Browsers send this header only over https and to localhost, and a proxy that rewrites Host leaves it alone.
+        if not origin or origin in self.allowed_origins or headers.get("sec-fetch-site") == "same-origin":
+            return
+        try:
             page = urlsplit(origin)
-            # A page can point its own domain at this machine, so matching the Host header proves little.
-            if page.netloc != headers.get("host") or not (self.token or is_loopback(page.hostname)):
-                raise Refusal(403, "origin_not_allowed", "Pages from this origin may not call the service.")
+        except ValueError:
+            page = urlsplit("")
+        # A page can point its own domain at this machine, so matching the Host header is not enough. A site that
+        # has mounted the service answers for its own host names.
+        if page.netloc != headers.get("host") or not (is_mounted or self.token or is_loopback(page.hostname)):
+            raise Refusal(
+                403,
+                "origin_not_allowed",
+                "Pages from this origin may not call the service. Add it to allowed_origins (--allow-origin).",
+            )
+
+    def _check_token(self, route: str, headers: Headers) -> bool:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if not self.token or (scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self.token.encode())):
             return True
-        if route != "/healthz":
+        if route != HEALTH_ROUTE:
             raise Refusal(401, "unauthorized", "Send the bearer token.", {"WWW-Authenticate": "Bearer"})
         return False
 
-    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refusal(415, "unsupported_media_type", "Send Content-Type: application/json.")
+    async def _with_body_read(self, headers: Headers, receive: Receive) -> Receive:
         unread = [await self._read_body(headers, receive)]
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if unread[0]["body"] and media_type != "application/json":
+            raise Refusal(415, "unsupported_media_type", "Send Content-Type: application/json.")
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        if self._runs >= self.max_runs:
-            raise Refusal(503, "overloaded", "Too many runs are in progress.", {"Retry-After": "1"})
-        self._runs += 1
-        try:
-            await self.app(scope, receive_again, send)
-        finally:
-            self._runs -= 1
+        return receive_again
 
     async def _read_body(self, headers: Headers, receive: Receive) -> Message:
         body = bytearray()
@@ -103,4 +116,34 @@ class Guard:
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= self.max_body_bytes:
                 return {**message, "body": bytes(body)}
-        raise Refusal(413, "body_too_large", f"The body is larger than {self.max_body_bytes:,} bytes.")
+        detail = f"The body is larger than max_body_bytes, which is {self.max_body_bytes:,}."
+        raise Refusal(413, "body_too_large", detail)
+
+
+@dataclass
+class HidePaths:
+    """A path can hold a conversation's id, which is a secret. So whatever records the request gets only its route.
+
+    That is this app's own log and span, the span of a site that has mounted it, and the server's access log.
+    """
+
+    app: ASGIApp
+    router: Router
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        routes = iter_route_contexts(self.router.routes)
+        route = next((one.path_format for one in routes if one.path_regex.match(path)), None) or _NO_ROUTE
+        scope.setdefault("state", {})["route"] = route
+        if route == path:
+            await self.app(scope, receive, send)
+            return
+        shown = scope["path"].removesuffix(path) + route
+        hide_on_current_span(shown)
+        own_scope = dict(scope)
+        # The server writes its access log from the scope that it passed in.
+        scope["path"], scope["raw_path"] = shown, shown.encode()
+        await self.app(own_scope, receive, send)

@@ -23,9 +23,11 @@ from spanwise.errors import (
 from spanwise.service.schemas import FieldError, Problem
 
 MEDIA_TYPE = "application/problem+json"
+# For a route's `responses`.
+DOCUMENTED: dict[int | str, Any] = {"default": {"description": "A problem", "model": Problem}}
 logger = logging.getLogger("spanwise.service")
 
-_AGENT_ERRORS: dict[type[Exception], tuple[int, str, str]] = {
+_AGENT_ERRORS: dict[type[BaseException], tuple[int, str, str]] = {
     ModelError: (502, "model_error", "No model answered."),
     ContextOverflowError: (
         422,
@@ -45,12 +47,20 @@ class Refusal(Exception):
         self.status, self.code, self.detail, self.headers = status, code, detail, headers
 
 
+def cancelled() -> Refusal:
+    return Refusal(409, "cancelled", "The run was cancelled.")
+
+
+def invalid(detail: str) -> Refusal:
+    return Refusal(400, "invalid_request", detail)
+
+
 def log(level: int, event: str, error: BaseException | None = None, **fields: Any) -> None:
     if logger.isEnabledFor(level):
         logger.log(level, json.dumps({"event": event, **fields}), exc_info=error, extra=fields)
 
 
-def _as_refusal(error: Exception) -> Refusal:
+def _as_refusal(error: BaseException) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, RequestValidationError):
@@ -62,6 +72,8 @@ def _as_refusal(error: Exception) -> Refusal:
         return error.__cause__
     if isinstance(error, ApprovalError) and isinstance(error.__cause__, ValueError):
         return Refusal(422, "invalid_arguments", str(error.__cause__))
+    if isinstance(error, ModelError) and error.kind == "unsupported_file":
+        return Refusal(422, "unsupported_file", "The model cannot read a file in the conversation.")
     if isinstance(error.__cause__, ToolError):
         return Refusal(422, "refused", str(error.__cause__))
     return Refusal(*_AGENT_ERRORS.get(type(error), (500, "internal_error", "Something went wrong on the server.")))
@@ -75,7 +87,7 @@ def _field_error(entry: Mapping[str, Any]) -> FieldError:
     return FieldError(field=field or "body", message=entry["msg"])
 
 
-def to_problem(error: Exception, state: Mapping[str, Any]) -> Problem:
+def to_problem(error: BaseException, state: Mapping[str, Any]) -> Problem:
     refusal = _as_refusal(error)
     expected = refusal.status < 500 or isinstance(error, Refusal)
     level = logging.INFO if refusal.status < 500 else logging.ERROR
@@ -93,5 +105,13 @@ def to_problem(error: Exception, state: Mapping[str, Any]) -> Problem:
 
 
 def to_response(error: Exception, state: Mapping[str, Any]) -> Response:
-    problem = to_problem(error, state)
-    return Response(problem.model_dump_json(exclude_none=True), problem.status, _as_refusal(error).headers, MEDIA_TYPE)
+    return as_response(to_problem(error, state), _as_refusal(error).headers)
+
+
+def as_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(as_json(problem), problem.status, headers, MEDIA_TYPE)
+
+
+def as_json(problem: Problem) -> str:
+    """Without the fields that do not apply. A null inside one, such as a hidden tool's result, stays."""
+    return problem.model_dump_json(exclude={name for name, value in problem if value is None})

@@ -1,6 +1,6 @@
 """The bodies of requests and responses."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
@@ -12,8 +12,10 @@ class Verdict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     approved: StrictBool
-    arguments: dict[str, Any] | None = Field(None, description="With an approval: run the call with these instead.")
-    reason: str | None = Field(None, description="With a denial: why, for the model to read.")
+    arguments: dict[str, Any] | None = Field(
+        default=None, description="With an approval: run the call with these instead."
+    )
+    reason: str | None = Field(default=None, description="With a denial: why, for the model to read.")
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -45,7 +47,7 @@ class ChatRequest(BaseModel):
 class Call(BaseModel):
     id: str
     name: str
-    input: Any = Field(description="The validated arguments, or the model's own text if they were invalid.")
+    input: Any = Field(description="The validated arguments, the model's text if they were invalid, or null if hidden.")
 
 
 class PendingCall(Call):
@@ -53,7 +55,7 @@ class PendingCall(Call):
 
 
 class FinishedCall(Call):
-    result: str
+    result: str | None = Field(description="Null if the tool is hidden.")
     ok: bool
 
 
@@ -66,6 +68,49 @@ class ChatResponse(BaseModel):
     pending: list[PendingCall] = Field(description="Calls that wait for a decision or a result.")
     usage: Usage
     trace_id: str | None
+
+
+class ShownCall(Call):
+    result: str | None = None
+    ok: bool | None = Field(default=None, description="Null until the call has ended.")
+
+
+class ShownFile(BaseModel):
+    kind: str
+    url: str
+
+
+class Source(BaseModel):
+    url: str
+    title: str | None
+
+
+class Message(BaseModel):
+    """A user's message, or one response of a model with what its calls gave."""
+
+    role: Literal["user", "assistant"]
+    agent: str | None = None
+    text: str = ""
+    reasoning: str = ""
+    files: list[ShownFile] = []
+    tool_calls: list[ShownCall] = []
+    sources: list[Source] = []
+
+
+class ConversationState(BaseModel):
+    conversation_id: str
+    messages: list[Message]
+    pending: list[PendingCall]
+    running: bool
+
+
+class WaitingCall(Call):
+    conversation_id: str
+    owner: str | None = Field(description="Null for an anonymous caller.")
+
+
+class Approvals(BaseModel):
+    approvals: list[WaitingCall]
 
 
 class Health(BaseModel):

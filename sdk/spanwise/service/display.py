@@ -1,0 +1,99 @@
+"""Which tools an end user may look into, and how their calls and results are shown."""
+
+import inspect
+import json
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from spanwise.agent import Agent, pending_calls
+from spanwise.items import File, Item, ProviderToolResult, ProviderToolUse, ResultItem, ToolResultFile, ToolUse
+from spanwise.service.problems import log
+from spanwise.service.schemas import Call, PendingCall
+from spanwise.service.updates import Called, Returned
+
+ShowTools = bool | Callable[[str], object]
+
+
+class Display:
+    def __init__(self, agent: Agent[Any], show_tools: ShowTools) -> None:
+        if not (isinstance(show_tools, bool) or callable(show_tools)) or inspect.iscoroutinefunction(show_tools):
+            raise TypeError("show_tools must be True, False or a plain function of a tool's name.")
+        self._show_tools = show_tools
+        first = agent.reachable_specs()[0]
+        team = [first, *first.team.values()]
+        self.first_agent = first.name
+        self._tools = {(spec.name, tool.name): tool for spec in team for tool in spec.tools}
+        self.answer_tools = {spec.output_tool.name for spec in team if spec.output_tool}
+        # Whether an answer can be rejected after the model has written it.
+        self.checks_answers = any(spec.validators or spec.output_tool for spec in team)
+
+    def shows(self, tool_name: str) -> bool:
+        if isinstance(self._show_tools, bool):
+            return self._show_tools
+        try:
+            verdict = self._show_tools(tool_name)
+        except Exception as error:
+            log(logging.ERROR, "show_tools_failed", error)
+            return False
+        return bool(verdict) and not inspect.isawaitable(verdict)
+
+    def agent_after(self, items: Sequence[Item]) -> str:
+        """The name of the agent that has the conversation after these items."""
+        own_calls = (item for item in reversed(items) if isinstance(item, ToolUse) and not item.parent_call_id)
+        return next((call.handed_to for call in own_calls if call.handed_to), self.first_agent)
+
+    def called(self, call: ToolUse | ProviderToolUse, agent: str) -> Called:
+        shown_input = self._input(call, agent) if self.shows(call.name) else None
+        return Called(call.tool_use_id, call.name, shown_input, isinstance(call, ProviderToolUse))
+
+    def returned(self, call: Called, results: Sequence[ResultItem | ProviderToolResult]) -> Returned:
+        ok = not any(getattr(result, "is_error", False) for result in results)
+        if not self.shows(call.name):
+            return Returned(call, ok)
+        files = [File(result.kind, result.content) for result in results if isinstance(result, ToolResultFile)]
+        return Returned(call, ok, "\n".join(map(_result_text, results)), files)
+
+    def pending(self, rows: Sequence[Item], *, for_approver: bool = False) -> list[PendingCall]:
+        """The calls that wait. An approver sees all arguments, since nobody can decide a call without them."""
+        open_calls = {row.tool_use_id: row for row in rows if isinstance(row, ToolUse) and row.call_status != "done"}
+        if not open_calls:
+            return []
+
+        def is_shown(call: ToolUse) -> bool:
+            # What a hidden sub-agent passes to its tools comes from its own hidden arguments.
+            parent = open_calls.get(call.parent_call_id or "")
+            return self.shows(call.name) and (parent is None or is_shown(parent))
+
+        # A handoff among the waiting calls' siblings has not taken effect yet.
+        first_open = next(at for at, row in enumerate(rows) if isinstance(row, ToolUse) and row.call_status != "done")
+        while first_open and isinstance(rows[first_open - 1], ToolUse):
+            first_open -= 1
+        agent = self.agent_after(rows[:first_open])
+        return [
+            PendingCall(
+                id=call.tool_use_id,
+                name=call.name,
+                input=self._input(call, agent) if for_approver or is_shown(call) else None,
+                waits_for=call.waits_for or "approval",
+            )
+            for call in pending_calls(rows)
+        ]
+
+    def _input(self, call: ToolUse | ProviderToolUse, agent: str) -> Any:
+        # The calls of toolsets and sub-agents are shown as the model wrote them.
+        tool = None if call.parent_call_id else self._tools.get((agent, call.name))
+        text = getattr(call, "edited_arguments", None) or call.content
+        try:
+            arguments = tool.to_json_value(tool.parse(text)) if tool else json.loads(text.strip() or "{}")
+            # Raises for what a response cannot carry, such as very deep nesting or half a character.
+            Call(id="", name="", input=[[[[[arguments]]]]]).model_dump_json()
+        except Exception:
+            return text
+        return arguments
+
+
+def _result_text(result: ResultItem | ProviderToolResult) -> str:
+    if isinstance(result, ToolResultFile):
+        return f"({result.kind} file)"
+    return "The tool failed." if getattr(result, "crashed", False) else result.content

@@ -1,0 +1,97 @@
+"""An answer as an HTTP response: whole, or as server-sent events in some protocol."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from spanwise.service.feed import Feed
+from spanwise.service.problems import DOCUMENTED, as_response
+from spanwise.service.service import Reading
+from spanwise.service.settings import Settings
+from spanwise.service.updates import Failed, Finished, Update
+
+# Turns each of an answer's updates into events. It may remember the earlier ones.
+Translate = Callable[[Update], Iterable[str]]
+# A client that takes nothing for this long is dropped.
+_SEND_SECONDS = 60
+
+
+def documented_stream(description: str) -> dict[str, Any]:
+    """The options of a route that returns a `StreamedAnswer`."""
+    stream = {"description": description, "content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    return {"response_class": Response, "responses": {200: stream} | DOCUMENTED}
+
+
+class WholeAnswer(Response):
+    def __init__(self, reading: Reading) -> None:
+        super().__init__()
+        self._reading = reading
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._reading as feed:
+            ending = asyncio.ensure_future(_read_to_the_end(feed))
+            # The body has been read, so the next message is the disconnect.
+            disconnect = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([ending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                ending.cancel()
+                disconnect.cancel()
+        last = feed.updates[-1]
+        if isinstance(last, Finished):
+            await Response(last.response.model_dump_json(), media_type="application/json")(scope, receive, send)
+        elif isinstance(last, Failed):
+            await as_response(last.problem)(scope, receive, send)
+
+
+async def _read_to_the_end(feed: Feed) -> None:
+    async for _ in feed.read():
+        pass
+
+
+class StreamedAnswer(Response):
+    """A request that is turned away gets a real status, since nothing is sent before its first update."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        conversation_id: str,
+        reading: Reading,
+        translate: Translate,
+        headers: Mapping[str, str] | None = None,
+        *,
+        is_follower: bool = False,
+    ) -> None:
+        super().__init__()
+        self._is_follower = is_follower
+        self._settings, self._reading, self._translate = settings, reading, translate
+        # In a header, so that a client which is cut off can still go on with the conversation.
+        self._own_headers = {"x-conversation-id": conversation_id, **(headers or {})}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._reading as feed:
+            first = await feed.first()
+            if isinstance(first, Failed):
+                await as_response(first.problem)(scope, receive, send)
+                return
+            response = EventSourceResponse(
+                self._events(feed),
+                headers=self._own_headers,
+                ping=self._settings.keep_alive,
+                sep="\n",
+                shutdown_grace_period=self._settings.timeout,
+                send_timeout=_SEND_SECONDS,
+            )
+            with suppress(SendTimeoutError):
+                await response(scope, receive, send)
+
+    async def _events(self, feed: Feed) -> AsyncIterator[bytes]:
+        async for batch in feed.read(skip_discarded=self._is_follower):
+            if events := "".join(event for update in batch for event in self._translate(update)):
+                yield events.encode()
