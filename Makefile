@@ -2,17 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PAGE := examples/web/public/page.js
+CLIENTS := tests/service/clients/node_modules/.ready
 
-.PHONY: demo test test-integration lint bench pins
+.PHONY: demo web test test-integration lint bench pins
 
 demo: $(READY)
 	$(BIN)/spanwise demo
 
+# A React page on useChat, at http://localhost:8000. Needs Node.js 20 or later.
+web: $(READY) $(PAGE)
+	$(BIN)/uvicorn examples.web.server:app
+
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
-# Tests skip, with a reason, unless llama-server, jaeger-all-in-one, otel-tui and redis-server are on PATH.
-test-integration: $(READY)
+# Tests skip, with a reason, unless llama-server, jaeger-all-in-one, otel-tui, redis-server and chromium are on PATH.
+test-integration: $(READY) $(PAGE) $(CLIENTS)
 	$(BIN)/pip install -q -c constraints.txt -e ".[test-model]"
 	$(BIN)/pytest -q -rs -m integration
 
@@ -32,4 +38,12 @@ pins:
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(PAGE): examples/web/page.jsx examples/web/node_modules/.ready
+	npm run --silent --prefix examples/web build
+
+.PRECIOUS: %/node_modules/.ready
+%/node_modules/.ready: %/package.json
+	npm install --loglevel error --no-package-lock --no-audit --no-fund --prefix $*
 	touch $@
