@@ -10,6 +10,8 @@ from agent_trace.spans import NO_USAGE, SECOND, Facts, Gap, Kind, Trace, Usage, 
 # Looking up an enum's member is slow, and the loops below run for every span.
 _AGENT, _MODEL, _TOOL = Kind.AGENT, Kind.MODEL, Kind.TOOL
 _MISSING = Facts(Kind.MISSING, "parent not received", "parent not received")
+# Most spans have no children. They share this list, so it is replaced and never added to.
+_LEAF: list[Node] = []
 _BY_START = attrgetter("start", "span.end", "span.span_id")
 NO_USAGE_REPORTED = Gap("the totals leave out model calls that reported no usage")
 UNKNOWN_DIALECT = Gap("the totals leave out what seems to be an agent's work, in a dialect that is not known")
@@ -22,7 +24,7 @@ class Tree:
         self.trace = trace
         self.version = trace.version
         self.by_id = {
-            span.span_id: Node(span, span.facts.kind, span.facts.label, span.start, span.end, span.usage, [])
+            span.span_id: Node(span, span.facts.kind, span.facts.label, span.start, span.end, span.usage, _LEAF)
             for span in list(trace.spans.values())
         }
         self.span_count = len(self.by_id)
@@ -97,7 +99,10 @@ class Tree:
                     parent = self.by_id[parent_id] = stand_in(parent_id, _MISSING, node.start)
                     roots.append(parent)
                 node.parent = parent
-                parent.children.append(node)
+                if parent.children:
+                    parent.children.append(node)
+                else:
+                    parent.children = [node]
             else:
                 roots.append(node)
         for node, reshape in misshapen:
@@ -241,8 +246,9 @@ class Tree:
                     node.total = usages[0] if len(usages) == 1 else combined(usages)
                 if len(children) > 1:
                     _mark_parallel(children)
+        callers = {node.agent for node in self.nodes if node.kind is _AGENT}
         for agent, usages in direct.items():
-            agent.direct = combined(usages)
+            agent.direct = combined(usages) if agent in callers else agent.total
 
     @cached_property
     def steps_under(self) -> dict[Node | None, list[Node]]:

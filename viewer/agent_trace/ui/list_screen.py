@@ -115,7 +115,7 @@ class ListScreen(ViewerScreen):
             self._title.refresh()
 
     def _follow(self) -> None:
-        if not self.is_current:
+        if not self.is_active:
             return
         loading = self._loader.progress is not None
         state = (self._loader.store.version, loading, self._trouble)
@@ -124,7 +124,7 @@ class ListScreen(ViewerScreen):
         if state != self._listed_state and not self.is_busy("list") and not too_soon:
             self._listed_state, self._listed_at = state, time.monotonic()
             self._relist()
-        if loading:
+        if loading or not self._was_loaded:  # the only trace may be about to open, and then needs no summary
             return
         rows = self._traces[self._rows.top : self._rows.top + self._rows.size.height]
         visible = [trace for row in rows for trace in self._runs.get(row, [row])]
