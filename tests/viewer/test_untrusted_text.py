@@ -70,7 +70,7 @@ async def test_every_view_shows_it_as_text(save):
         for keys, sign in [
             (["t"], "p95"),
             (["enter"], "slowest first"),
-            (["escape", "escape", "C"], "Run 1 of 2"),
+            (["escape", "escape", "C"], "2 runs"),
             (["escape", "d", "j", "d"], "First divergence"),
             (["escape", "enter"], "SCORES"),
             (["2"], "INSTRUCTIONS"),
