@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import socket
+import sys
 
+import httpx
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
@@ -16,7 +18,7 @@ from spanwise.testing import Reply, ScriptedModel, call
 from spanwise.usage import Usage
 from tests.service.people import Work, current_user, desk, new_id, obedient, speaker, supervisor
 from tests.service.responses import frames, opened, problem, reassemble
-from tests.support.server import eventually
+from tests.support.server import eventually, free_port
 from tests.support.stores import OwnStore
 
 ADA, BOB = {"x-user": "ada"}, {"x-user": "bob"}
@@ -230,6 +232,35 @@ async def test_every_route_asks_the_dependency_that_turns_strangers_away(serve):
         for method in methods:
             refused = problem(await client.request(method, path.format(id=new_id())), 400, "invalid_request")
             assert "x-user" in [error["field"] for error in refused["errors"]]
+
+
+async def test_a_dependency_sets_its_cookie_once_and_hears_of_a_failure(serve):
+    rolled_back = []
+
+    def session(response: Response):
+        response.set_cookie("session", "1")
+        try:
+            yield "ada"
+        except Exception:
+            rolled_back.append(True)
+            raise
+
+    client = await serve(create_app(Agent(ScriptedModel(["A.", "B.", ModelFailure("auth")])), owner=session))
+    responses = [await client.post(path, json={"message": "Hi"}) for path in ("/v1/chat", "/v1/chat/stream")]
+    for response in (*responses, await client.get("/v1/vercel/1")):
+        assert len(response.headers.get_list("set-cookie")) == 1
+    problem(await client.post("/v1/chat", json={"message": "Hi"}), 502, "model_error")
+    assert rolled_back == [True]
+
+
+async def test_the_commands_options_reach_the_app(launch):
+    port = free_port()
+    options = ["--port", port, "--hide-tools", "--on-disconnect", "continue", "--max-body-bytes", 100]
+    launch([sys.executable, "-m", "spanwise", "serve", *options], port)
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}") as client:
+        (made,) = (await client.post("/v1/chat", json={"message": "calc: 6 * 7"})).json()["tool_calls"]
+        assert (made["name"], made["input"], made["result"]) == ("calculator", None, None)
+        problem(await client.post("/v1/chat", json={"message": "x" * 100}), 413, "body_too_large")
 
 
 async def test_no_id_or_key_reaches_a_span_or_a_log(serve, spans, caplog):

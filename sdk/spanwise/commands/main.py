@@ -106,6 +106,16 @@ def chat(agent: str | None) -> None:
 )
 @click.option("--approver", type=click.Choice(["caller"]), help="Let the client that chats decide pending calls.")
 @click.option("--allow-origin", multiple=True, metavar="ORIGIN", help="Let pages from this origin call the service.")
+@click.option(
+    "--on-disconnect",
+    type=click.Choice(["cancel", "continue"]),
+    default="cancel",
+    show_default=True,
+    help="What becomes of a run whose client goes away.",
+)
+@click.option("--hide-tools", is_flag=True, help="Keep tools' arguments and results from clients.")
+@click.option("--client-tools", is_flag=True, help="Give the agent the tools that a client declares.")
+@click.option("--max-body-bytes", default=1_000_000, show_default=True, help="The largest request, with its files.")
 @click.option("--timeout", default=600.0, show_default=True, help="Seconds that one run may take.")
 @click.option("--allow-unauthenticated", is_flag=True, help="Serve another address with no token.")
 def serve(
@@ -115,6 +125,10 @@ def serve(
     store: str | None,
     approver: Literal["caller"] | None,
     allow_origin: tuple[str, ...],
+    on_disconnect: Literal["cancel", "continue"],
+    hide_tools: bool,
+    client_tools: bool,
+    max_body_bytes: int,
     timeout: float,
     allow_unauthenticated: bool,
 ) -> None:
@@ -139,7 +153,16 @@ def serve(
             # The app checks too, but its server would answer with a stack trace.
             asyncio.run(check_usable(opened))
         app = create_app(
-            loaded, approver=approver, store=opened, token=token, allowed_origins=allow_origin, timeout=timeout
+            loaded,
+            approver=approver,
+            store=opened,
+            token=token,
+            allowed_origins=allow_origin,
+            on_disconnect=on_disconnect,
+            show_tools=not hide_tools,
+            client_tools=client_tools,
+            max_body_bytes=max_body_bytes,
+            timeout=timeout,
         )
     except (ConnectionError, ValueError) as error:
         raise click.ClickException(str(error)) from None

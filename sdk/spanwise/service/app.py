@@ -104,11 +104,14 @@ def create_app(
     # Every route asks for all three, since any of them may be what turns a stranger away.
     async def caller(
         request: Request,
+        response: Response,
         run_deps: Annotated[Any, Depends(deps or _nothing)],
         caller_id: Annotated[Any, Depends(owner or _nothing)],
         approver_id: Annotated[Any, Depends(approver if callable(approver) else _nothing)],
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
     ) -> Caller:
+        # For the guard to send. FastAPI drops them, a session's cookie too, if a route makes its own response.
+        request.scope["state"]["dependency_headers"] = response.raw_headers
         return access.identify(caller_id, approver_id, run_deps, request.scope["state"], idempotency_key)
 
     settings = Settings(

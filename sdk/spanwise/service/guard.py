@@ -52,6 +52,8 @@ class Guard:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 response_headers = MutableHeaders(scope=message)
+                sent = response_headers.raw
+                sent += [header for header in state.get("dependency_headers", ()) if header not in sent]
                 response_headers["x-request-id"] = request_id
                 response_headers.setdefault("cache-control", "no-store")
             await send(message)

@@ -47,6 +47,13 @@ class Refusal(Exception):
         self.status, self.code, self.detail, self.headers = status, code, detail, headers
 
 
+class Reported(Exception):
+    """A run's failure, which has been logged already."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
 def cancelled() -> Refusal:
     return Refusal(409, "cancelled", "The run was cancelled.")
 
@@ -105,11 +112,8 @@ def to_problem(error: BaseException, state: Mapping[str, Any]) -> Problem:
 
 
 def to_response(error: Exception, state: Mapping[str, Any]) -> Response:
-    return as_response(to_problem(error, state), _as_refusal(error).headers)
-
-
-def as_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(as_json(problem), problem.status, headers, MEDIA_TYPE)
+    problem = error.problem if isinstance(error, Reported) else to_problem(error, state)
+    return Response(as_json(problem), problem.status, _as_refusal(error).headers, MEDIA_TYPE)
 
 
 def as_json(problem: Problem) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
@@ -11,7 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from spanwise.service.feed import Feed
-from spanwise.service.problems import DOCUMENTED, as_response
+from spanwise.service.problems import DOCUMENTED, Reported
+from spanwise.service.schemas import ChatResponse
 from spanwise.service.service import Reading
 from spanwise.service.settings import Settings
 from spanwise.service.updates import Failed, Finished, Update
@@ -28,26 +29,21 @@ def documented_stream(description: str) -> dict[str, Any]:
     return {"response_class": Response, "responses": {200: stream} | DOCUMENTED}
 
 
-class WholeAnswer(Response):
-    def __init__(self, reading: Reading) -> None:
-        super().__init__()
-        self._reading = reading
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._reading as feed:
-            ending = asyncio.ensure_future(_read_to_the_end(feed))
-            # The body has been read, so the next message is the disconnect.
-            disconnect = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([ending, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                ending.cancel()
-                disconnect.cancel()
-        last = feed.updates[-1]
-        if isinstance(last, Finished):
-            await Response(last.response.model_dump_json(), media_type="application/json")(scope, receive, send)
-        elif isinstance(last, Failed):
-            await as_response(last.problem)(scope, receive, send)
+async def whole_answer(reading: Reading, receive: Receive) -> ChatResponse:
+    """Raises if the run fails, so that the request's dependencies can roll back."""
+    async with reading as feed:
+        ending = asyncio.ensure_future(_read_to_the_end(feed))
+        # The body has been read, so the next message is the disconnect.
+        disconnect = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([ending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ending.cancel()
+            disconnect.cancel()
+    last = feed.updates[-1]
+    if isinstance(last, Failed):
+        raise Reported(last.problem)
+    return cast(Finished, last).response
 
 
 async def _read_to_the_end(feed: Feed) -> None:
@@ -78,8 +74,7 @@ class StreamedAnswer(Response):
         async with self._reading as feed:
             first = await feed.first()
             if isinstance(first, Failed):
-                await as_response(first.problem)(scope, receive, send)
-                return
+                raise Reported(first.problem)
             response = EventSourceResponse(
                 self._events(feed),
                 headers=self._own_headers,
@@ -90,6 +85,8 @@ class StreamedAnswer(Response):
             )
             with suppress(SendTimeoutError):
                 await response(scope, receive, send)
+        if self.background is not None:
+            await self.background()
 
     async def _events(self, feed: Feed) -> AsyncIterator[bytes]:
         async for batch in feed.read(skip_discarded=self._is_follower):

@@ -21,7 +21,8 @@ def place_message(
     later = own_rows(rows[start:])
     calls = [call for call in later if isinstance(call, ToolUse) and not (call.is_answer or call.handed_to)]
     if not calls:
-        return [*rows[:start], *named(message, name)], True
+        earlier = [row for at, row in enumerate(rows) if at < start or row.parent_call_id]
+        return [*earlier, *named(message, name)], True
     is_same_last_message = start == starts[-1] and message_at(rows, start) == list(message)
     if not is_same_last_message or any(call.run_output is not None for call in calls):
         raise Refusal(409, "cannot_rewind", "Tools have been called since that message. Send a new one instead.")

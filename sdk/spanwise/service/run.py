@@ -42,7 +42,8 @@ class Run(Answering):
         self._earlier_cancel: str | None = None
 
     async def _answer(self) -> ChatResponse:
-        if not self._place.is_new:
+        # With a key, the conversation that this request begins may exist from an earlier attempt.
+        if self._key or not self._place.is_new:
             self._earlier_cancel = await self._settings.signals.cancel_request(self.conversation_id)
         async with AsyncExitStack() as held:
             held.push_async_callback(self._withdraw_earlier_cancel)

@@ -21,7 +21,8 @@ from spanwise.service.stored import Stored, is_answered
 from spanwise.service.updates import Update
 
 # How often a replica asks the store, in all, whether its runs should stop.
-_CANCEL_CHECKS_A_SECOND = 200
+_CANCEL_CHECKS_A_SECOND = 100
+_LONGEST_BETWEEN_CANCEL_CHECKS = 5
 _LONGEST_NAME = 255
 
 # A response enters this to read an answer, and leaves it when the answer ends or the client goes.
@@ -114,7 +115,7 @@ class Service:
             del self._runs[run.conversation_id]
 
     def _seconds_between_cancel_checks(self) -> float:
-        return max(POLL_SECONDS, self._run_count / _CANCEL_CHECKS_A_SECOND)
+        return min(max(POLL_SECONDS, self._run_count / _CANCEL_CHECKS_A_SECOND), _LONGEST_BETWEEN_CANCEL_CHECKS)
 
     def _held_here(self, place: Place) -> Run | None:
         return next((run for run in self._runs.get(place.id, ()) if run.feed.opened), None)
@@ -175,7 +176,6 @@ class Service:
             await self._conversations.delete(place.id)
         except TimeoutError:
             raise ConversationBusyError("Another run has begun.") from None
-        await self._signals.forget(place.id)
 
     async def waiting_for_approval(self, who: Caller) -> list[WaitingCall]:
         if who.approver_id is None:

@@ -53,8 +53,5 @@ class Signals:
         finally:
             await self.withdraw(conversation_id, token)
 
-    async def forget(self, conversation_id: str) -> None:
-        await self._store.delete(self._cancel_key(conversation_id))
-
     def _cancel_key(self, conversation_id: str) -> str:
         return f"{self._conversations.key(conversation_id)}.cancel"

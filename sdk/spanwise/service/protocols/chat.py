@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Request
 from starlette.responses import Response
 
 from spanwise.items import InputFile, InputText, to_json
 from spanwise.service.access import Caller, Place
 from spanwise.service.asks import Ask
 from spanwise.service.problems import DOCUMENTED, as_json
-from spanwise.service.responses import StreamedAnswer, WholeAnswer, documented_stream
+from spanwise.service.responses import StreamedAnswer, documented_stream, whole_answer
 from spanwise.service.schemas import (
     Approvals,
     ChatRequest,
@@ -56,9 +56,12 @@ def add_routes(router: APIRouter, service: Service) -> None:
         only_to_decide = bool(approvals) and body.message is None and not body.results
         return await service.find(who, body.conversation_id, only_to_decide=only_to_decide), ask
 
-    @router.post("/v1/chat", response_model=ChatResponse, responses=DOCUMENTED)
-    async def chat(body: ChatRequest, who: Annotated[Caller, Depends(service.caller)]) -> Response:
-        return WholeAnswer(service.start(who, *await read_request(who, body)))
+    @router.post("/v1/chat", responses=DOCUMENTED)
+    async def chat(
+        body: ChatRequest, request: Request, who: Annotated[Caller, Depends(service.caller)]
+    ) -> ChatResponse:
+        place, ask = await read_request(who, body)
+        return await whole_answer(service.start(who, place, ask), request.receive)
 
     @router.post("/v1/chat/stream", **_FRAMES)
     async def chat_stream(body: ChatRequest, who: Annotated[Caller, Depends(service.caller)]) -> Response:
