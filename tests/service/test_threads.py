@@ -127,8 +127,14 @@ async def test_regenerating_and_editing_replace_a_turn(chat_with):
     for _ in range(2):
         await chat.post([first, second], trigger="regenerate-message")
     assert await chat.stored() == ["A", "A1", "B", "B3"]
-    await chat.post([chat.message("a", "Edited")], messageId="a")
-    assert await chat.stored() == ["Edited", "A2"]
+    late_copy, reused_id, edit_with_a_new_id = [first], [chat.message("b", "Other")], [first, chat.message("c", "C")]
+    for messages in (late_copy, reused_id, edit_with_a_new_id):
+        problem(await chat.post(messages), 409, "cannot_rewind")
+    edited = await chat.post([chat.message("a", "Edited")], messageId="a")
+    if isinstance(chat, AgUi):
+        assert problem(edited, 409, "cannot_rewind") and await chat.stored() == ["A", "A1", "B", "B3"]
+    else:
+        assert await chat.stored() == ["Edited", "A2"]
 
 
 async def test_no_rewind_repeats_a_tool_or_gets_past_an_approver(chat_with):
@@ -139,7 +145,7 @@ async def test_no_rewind_repeats_a_tool_or_gets_past_an_approver(chat_with):
     question = chat.message("1", "Refund.")
     conversation_id = (await chat.post([question])).headers["x-conversation-id"]
     problem(await chat.decide("call", True), 403, "not_an_approver")
-    problem(await chat.post([chat.message("1", "Edited")]), 409, "cannot_rewind")
+    problem(await chat.post([chat.message("1", "Edited")], messageId="1"), 409, "cannot_rewind")
     problem(await chat.post([chat.message("2", "Hurry.")]), 409, "approval_pending")
     assert '"refund"' in (await chat.post([question])).text
     await speaker(chat.client)("boss", approvals={"call": True}, conversation_id=conversation_id)
@@ -148,7 +154,7 @@ async def test_no_rewind_repeats_a_tool_or_gets_past_an_approver(chat_with):
     assert await chat.stored() == ["Refund.", "refund", "Done again."]
     await chat.post([chat.message("2", "End.")])
     for message in (question, chat.message("2", "End.")):
-        problem(await chat.post([message]), 409, "cannot_rewind")
+        problem(await chat.post([message], trigger="regenerate-message"), 409, "cannot_rewind")
 
 
 async def test_regenerating_a_message_that_the_service_knows_by_another_id_is_refused(serve):

@@ -11,6 +11,20 @@ from spanwise.service.schemas import Verdict
 
 
 @dataclass(frozen=True)
+class Posted:
+    """What is kept of a history that a client has posted."""
+
+    # Of its last message, and of all of them.
+    last_id: str
+    ids: Collection[str]
+    # Whether the client says that it regenerates or edits that message.
+    replaces: bool
+    # Of the request as it came, before any decisions were left out. These clients send a request's headers again with
+    # the next one, so an idempotency key names a retry only if this is the same too.
+    digest: str
+
+
+@dataclass(frozen=True)
 class Ask:
     """With no message and no decisions, the conversation goes on as it stands."""
 
@@ -19,27 +33,11 @@ class Ask:
     approvals: Mapping[str, Verdict] = field(default_factory=dict)
     results: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[ToolDef] = ()
-    # The client's id for the message. If the conversation has it already, this is a regeneration or an edit.
-    message_id: str | None = None
-    # Given if the client says that it is one: the ids of all the messages that it has.
-    replaces_among: Collection[str] | None = None
-    # Given by protocols whose clients send a request's headers again with the next one: a digest of what was posted.
-    # An idempotency key then names a retry only if this is the same.
-    key_scope: str | None = None
+    posted: Posted | None = None
 
-    @classmethod
-    def from_history(
-        cls,
-        message: Sequence[str | Attachment],
-        last_id: str,
-        approvals: Mapping[str, Verdict],
-        results: Mapping[str, Any],
-        tools: Sequence[ToolDef],
-        replaces_among: Collection[str] | None = None,
-    ) -> Self:
-        """For a client that posts its history. `last_id` is that of its last message."""
-        ask = cls(message, approvals, results, tools, encodable(last_id), replaces_among)
-        return replace(ask, key_scope=ask.digest())
+    def with_history(self, message_ids: Sequence[str], *, replaces: bool = False) -> Self:
+        ids = [encodable(one) for one in message_ids] or [""]
+        return replace(self, posted=Posted(ids[-1], set(ids), replaces, digest_of(self.digest(), ids[-1])))
 
     def digest(self) -> str:
-        return self.key_scope or digest_of(self.message, self.message_id, self.approvals, self.results)
+        return self.posted.digest if self.posted else digest_of(self.message, self.approvals, self.results)

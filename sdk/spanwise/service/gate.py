@@ -33,10 +33,10 @@ class Gate:
         ctx.run_id = ctx.run_id or self.run_id
         goes_on = ctx.progress.began_after is not None
         speaks = bool(self.message) and not goes_on
-        if speaks and self.ask.message_id is not None:
+        if speaks and self.ask.posted:
             brought = {item.item_id for item in self.message}
             stored = [row for row in ctx.history if row.item_id not in brought]
-            ctx.history, speaks = place_message(stored, self.message, self.ask.message_id, self.ask.replaces_among)
+            ctx.history, speaks = place_message(stored, self.message, self.ask.posted)
         pending = ctx.pending
         need_approval = {call.tool_use_id for call in pending if call.waits_for == "approval"}
         if ctx.approvals.keys() - {call.tool_use_id for call in pending}:

@@ -11,6 +11,10 @@ def named(items: Sequence[InputItem], name: str) -> list[InputItem]:
     return [item.replace(item_id=f"{name}#{item.item_id}") for item in items]
 
 
+def is_named(item: Item) -> bool:
+    return "#" in item.item_id
+
+
 def message_id(item: Item) -> str:
     return item.item_id.rpartition("#")[0] or item.item_id
 

@@ -36,7 +36,8 @@ class Run(Answering):
         self._agent = settings.agent
         if ask.tools and settings.takes_client_tools:
             self._agent = with_client_tools(self._agent, ask.tools, settings.display)
-        key = who.idempotency_key and ids.digest_of(who.id, who.approver_id, who.idempotency_key, ask.key_scope)
+        key_scope = (who.id, who.approver_id, ask.posted and ask.posted.digest)
+        key = who.idempotency_key and ids.digest_of(key_scope, who.idempotency_key)
         self._key, self._run_id = key, ids.run_id(key, ask.digest() if key else "")
         # A request to stop that was made before this request, and so is meant for another run.
         self._earlier_cancel: str | None = None

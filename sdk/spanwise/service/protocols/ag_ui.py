@@ -52,7 +52,8 @@ def _to_ask(body: RunAgentInput) -> Ask:
     verdicts = {entry.interrupt_id: _verdict(entry) for entry in body.resume or ()}
     approvals = {call_id: verdict for call_id, verdict in verdicts.items() if verdict}
     tools = [ToolDef(tool.name, tool.description, tool.parameters or {}) for tool in body.tools or ()]
-    return Ask.from_history(content, question.id if question else "", approvals, results, tools)
+    message_ids = [message.id for message in (*said, question) if message]
+    return Ask(content, approvals, results, tools).with_history(message_ids)
 
 
 def _content(content: str | Sequence[ContentPart]) -> Iterator[str | Attachment]:

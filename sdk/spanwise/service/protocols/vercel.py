@@ -132,14 +132,8 @@ def _to_ask(body: VercelRequest, *, with_tools: bool) -> Ask:
     if last.role == "user" and not content:
         raise invalid("The message has no text and no file.")
     replaces = body.trigger == "regenerate-message" or body.message_id == last.id
-    return Ask.from_history(
-        content,
-        last.id,
-        approvals,
-        results,
-        _to_tools(body.tools) if with_tools else (),
-        replaces_among={message.id for message in body.messages} if replaces else None,
-    )
+    ask = Ask(content, approvals, results, _to_tools(body.tools) if with_tools else ())
+    return ask.with_history([message.id for message in body.messages], replaces=replaces)
 
 
 def _content(message: UiMessage) -> Iterator[str | Attachment]:
