@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 
@@ -11,6 +12,7 @@ from spanwise import (
     Conversation,
     DiskStore,
     File,
+    MemoryStore,
     ModelFailure,
     ModelOutput,
     OutputReasoning,
@@ -23,10 +25,11 @@ from spanwise import (
 from spanwise.service import create_app
 from spanwise.testing import Reply, ScriptedModel, call
 from tests.service.people import new_id
-from tests.service.responses import frames, opened
+from tests.service.responses import events, frames, opened
 from tests.support.middleware import hook
 
 SECRET = "hunter2"
+IMPATIENT = RetryStrategy(backoff=0, cooldown=0)
 
 
 def request_of(protocol, thread, number):
@@ -202,3 +205,35 @@ async def test_after_a_handoff_calls_are_shown_as_that_agents_tools_read_them(se
     messages = (await client.get(f"/v1/conversations/{paused['conversation_id']}")).json()["messages"]
     assert paused["pending"][0]["input"] == done["tool_calls"][0]["input"] == messages[2]["tool_calls"][0]["input"]
     assert [message["agent"] for message in messages] == [None, "agent", "billing", "billing"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_stream_adds_up_to_what_a_reload_gives(serve, seed):
+    rng = random.Random(seed)
+
+    def respond(request):
+        calls = [call(rng.choice(["look", "crash", "unknown"])) for _ in range(rng.choice([0, 0, 1, 3]))]
+        text = rng.choice([SECRET, "One two.", "Three.", *[""] * bool(calls)])
+        error = ModelFailure("network") if rng.random() < 0.2 else None
+        return Reply("Broken." if error else text, calls, rng.choice(["", "Hm hm."]), error=error)
+
+    tools = [tool(name="look")(lambda: "seen"), tool(name="crash")(lambda: 1 / 0)]
+    models = [ScriptedModel(respond) for _ in range(3)]
+    agent = Agent(models, tools=tools, validate=rejects if seed % 2 else None, retry_strategy=IMPATIENT)
+    client, thread = await serve(create_app(agent, store=MemoryStore())), new_id()
+    for number in range(15):
+        path, body = request_of("vercel", thread, number)
+        steps = []
+        for chunk in events(await client.post(f"{path}?ai=7", json=body)):
+            if chunk["type"] == "start-step":
+                steps.append({})
+            elif chunk["type"] == "reset-step":
+                steps[-1].clear()
+            elif chunk["type"] in ("text-delta", "reasoning-delta"):
+                steps[-1][chunk["id"]] = steps[-1].get(chunk["id"], "") + chunk["delta"]
+            elif chunk["type"] in ("tool-output-available", "tool-output-error"):
+                steps[-1][chunk["toolCallId"]] = chunk.get("output") or chunk["errorText"]
+        messages = (await client.get(f"/v1/vercel/{thread}")).json()["messages"]
+        parts = [part for one in messages if one["id"] == f"{number}-answer" for part in one["parts"]]
+        reloaded = [part[name] for part in parts for name in ("text", "output", "errorText") if name in part]
+        assert sorted(text for step in steps for text in step.values()) == sorted(reloaded)
