@@ -37,7 +37,7 @@ def build(url):
         model("shop", call("stock", input="Reserve it."), call("ship"), call("mail"), "Shipped."),
         name="shop",
         tools=[stock.as_tool(), work("ship", idempotent=True), work("mail")],
-        middleware=[Conversation(PostgresStore(url, lease=1))],
+        middleware=[Conversation(PostgresStore(url, lease=float(os.environ.get("LEASE", 1))))],
     )
 
 
