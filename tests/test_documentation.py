@@ -14,8 +14,9 @@ from tests.support.checks import ROOT, run_python
 from tests.support.server import Status, eventually, free_port
 from tests.support.wire import Answer
 
-# viewer.md's commands run in tests/viewer.
-PAGES = [ROOT / "README.md", *(page for page in sorted((ROOT / "docs").glob("*.md")) if page.name != "viewer.md")]
+# viewer.md's commands run in tests/viewer, and production.md's, which need real servers, in tests/temporal.
+ELSEWHERE = ("viewer", "production")
+PAGES = [ROOT / "README.md", *(page for page in sorted((ROOT / "docs").glob("*.md")) if page.stem not in ELSEWHERE)]
 ARGUMENTS = {
     "divide": {"left": 144, "right": 12},
     "last_year": {},
