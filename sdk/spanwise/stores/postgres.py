@@ -41,8 +41,15 @@ class PostgresStore(NetworkedStore):
         super().__init__(lease)
         psycopg = self._psycopg = import_extra("psycopg", "postgres")
         settings = _SETTINGS | _read_url(psycopg, url)
-        # A raw cursor leaves the statement as it is, so a % in the table's name means nothing.
-        connect = partial(psycopg.connect, autocommit=True, cursor_factory=psycopg.RawCursor, **settings)
+        connect = partial(
+            psycopg.connect,
+            autocommit=True,
+            # It leaves a statement as it is, so a % in the table's name means nothing.
+            cursor_factory=psycopg.RawCursor,
+            # Behind a pooler that mixes sessions, the name of a prepared statement could lead to another statement.
+            prepare_threshold=None,
+            **settings,
+        )
         self._connections = Connections(connect, _CONNECTIONS)
         self._tables = _quoted_tables(psycopg, table)
 
