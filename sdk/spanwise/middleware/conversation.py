@@ -111,7 +111,9 @@ class Conversation(Middleware):
         async with self.store.lock(key := self.key(conversation_id), self.wait):
             await self.store.delete(key)
             for beside in await self.store.list_keys(f"{key}."):
-                await self.store.delete(beside)
+                # Whoever is changing it would write it again.
+                async with self.store.lock(beside, self.wait):
+                    await self.store.delete(beside)
             await self.store.delete(self._index_key(_name(conversation_id)))
 
     async def before_agent(self, ctx: Context) -> None:
