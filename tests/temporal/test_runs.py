@@ -96,6 +96,8 @@ async def test_a_client_needs_no_deps_no_key_and_no_worker_for_a_result(site, sp
         await site.start(in_client, "Other.", run_id="First run ✓")
     with pytest.raises(RunIdError, match="no run"):
         await get_run(site.client, in_client, site.id, "unknown").result()
+    with pytest.raises(RunIdError, match="no workflow"):
+        await get_run(site.client, in_client, site.id, "unknown").cancel()
 
 
 async def test_callers_with_one_run_id_start_one_run(site):
@@ -126,7 +128,7 @@ async def test_a_spent_budget_keeps_its_history_and_usage(site):
     agent = site.agent([Reply(calls=[call("look")], usage=Usage(7, 3))], tools=[tool(name="look")(lambda: "seen")])
     async with site.worker(agent):
         with pytest.raises(BudgetError, match="tokens is 10 of 10") as raised:
-            await collect((await site.start(agent, budget=Budget(tokens=10))).events())
+            await collect((await site.start(agent, budget=Budget(tokens=1e1))).events())
     assert results(raised.value.new_items) == ["seen"] and raised.value.usage.total_tokens == 10
     assert raised.value.history == await site.conversation.load(site.id)
 
@@ -226,6 +228,19 @@ async def test_a_cancel_reaches_the_tools_and_closes_every_call(site):
     assert await site.beside_the_log() == {}
 
 
+async def test_a_run_that_is_stopped_in_temporal_during_a_model_call_can_be_started_again(site):
+    agent = site.agent([Reply("Never.", delay=600), Reply("Never.", delay=600), "At last."])
+    async with site.worker(agent):
+        for count, stop in enumerate(["cancel", "terminate"], 1):
+            run = await site.start(agent, run_id="r")
+            await eventually(lambda count=count: len(agent.models[0].requests) == count)
+            await getattr(site.client.get_workflow_handle(run.workflow_id), stop)()
+            with pytest.raises(RunCancelledError):
+                await run.result()
+        result = await (await site.start(agent, run_id="r")).result()
+    assert [item.content for item in result.history] == ["Go.", "At last."] and await site.beside_the_log() == {}
+
+
 async def test_a_run_that_is_cancelled_before_any_worker_has_it_never_runs(site):
     agent = site.agent([])
     run = await site.start(agent, "private")
@@ -237,7 +252,7 @@ async def test_a_run_that_is_cancelled_before_any_worker_has_it_never_runs(site)
 
 
 @pytest.mark.parametrize("finishes_in_time", [True, False])
-async def test_a_stopping_worker_hands_over_between_tools(site, finishes_in_time):
+async def test_a_stopping_worker_hands_over_between_tools(site, finishes_in_time, spans):
     ran, may_finish = [], asyncio.Event()
 
     async def step(ctx: RunContext, number: int):
@@ -260,6 +275,10 @@ async def test_a_stopping_worker_hands_over_between_tools(site, finishes_in_time
         assert (await run.result()).output == "Done." and ran == [(1, "old"), (2, "new")]
     first, second = results(helper.models[0].requests[1].messages)
     assert (first == "did 1" if finishes_in_time else "outcome is unknown" in first) and second == "did 2"
+    # A call that is stopped has a span that says so, and then one for what became of it.
+    assert len(spans.named("chat")) == 4 and len(spans.named("invoke_agent agent")) == 2
+    worked = [span for span in spans.named("execute_tool step") if span.status.is_ok]
+    assert len(worked) == 2
 
 
 async def test_five_hundred_turns_of_100_kb_leave_temporal_a_few_ids(site):

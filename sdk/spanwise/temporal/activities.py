@@ -30,7 +30,7 @@ class Activities:
         self._agents, self._make_deps = agents, make_deps
 
     @activity.defn(name="spanwise.advance")
-    async def advance(self, job: Job, token: str | None) -> tuple[str, bool]:
+    async def advance(self, job: Job, token: str) -> tuple[str, bool]:
         """Run until the agent answers, pauses or fails. Also says whether the token's decisions were carried out."""
         async with self._working_on(job) as (agent, slot):
             attempt = Attempt(agent, self._make_deps, slot, token)
@@ -65,7 +65,8 @@ class Activities:
             conversation = conversation_of(agent)
             ids = request.conversation_id, request.run_id
             snapshot = before = await Snapshot.read(conversation, *ids)
-            if before.open_calls():
+            # Even with no open call, since taking the conversation's lock shuts out a worker that has frozen.
+            if before.is_latest:
                 await close_open_calls(agent.name, conversation, request)
                 snapshot = await Snapshot.read(conversation, *ids)
             error = RunCancelledError("The run was cancelled.")

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from temporalio import activity
 from temporalio.service import RPCError
 
-from spanwise.agent import Agent
+from spanwise.agent import Agent, Budget
 from spanwise.core.decisions import Approvals
 from spanwise.errors import AgentError, ApprovalError, ConversationBusyError
 from spanwise.temporal.decisions import load_decision
@@ -30,9 +30,9 @@ MakeDeps = Callable[[Any], Any]
 
 
 class Attempt:
-    """`token` names the delivery to carry out, if any."""
+    """`token` names the delivery to carry out, and is empty if there is none."""
 
-    def __init__(self, agent: Agent[Any], make_deps: MakeDeps | None, slot: TicketSlot, token: str | None) -> None:
+    def __init__(self, agent: Agent[Any], make_deps: MakeDeps | None, slot: TicketSlot, token: str) -> None:
         self._agent, self._make_deps, self._slot, self._token = agent, make_deps, slot, token
         self._conversation = conversation_of(agent)
         self._delivery = Delivery({})
@@ -43,13 +43,15 @@ class Attempt:
         return bool(self._delivery.decisions) and self._delivery.taken >= self._delivery.decisions.keys()
 
     async def run(self) -> State:
-        """Raises only what another attempt may not meet."""
+        """An error of the run goes into the ticket. One that may pass is raised, for Temporal to try again."""
         ticket = await self._slot.read()
         if (request := ticket.request) is None:
             return "ended"
         # Missing if the decider has withdrawn it.
-        self._delivery = ticket.deliveries.get(self._token or "", self._delivery)
+        self._delivery = ticket.deliveries.get(self._token, self._delivery)
         approvals = await self._approvals(request)
+        if self._token and not approvals and (await self._snapshot(request)).is_paused:
+            return await self._record_pause()
         try:
             is_paused = await self._run_agent(request, approvals)
         except Exception as error:
@@ -58,20 +60,20 @@ class Attempt:
             is_refusal = bool(approvals) and (isinstance(error, ApprovalError) or not self.is_carried_out)
             await self._record_error(request, error, is_refusal)
             return "waiting" if is_refusal else "failed"
+        if is_paused:
+            return await self._record_pause()
         async with self._slot.edit() as ticket:
-            if not is_paused:
-                close(ticket)
-            elif ticket.request is not None:
-                ticket.request.input = []
-                ticket.deliveries.pop(self._token or "", None)
-        return "waiting" if is_paused else "ended"
+            close(ticket)
+        return "ended"
+
+    async def _snapshot(self, request: Request) -> Snapshot:
+        return await Snapshot.read(self._conversation, request.conversation_id, request.run_id)
 
     async def _approvals(self, request: Request) -> Approvals:
         """Without those that an earlier attempt carried out. A call that it took back before it began waits again."""
         decisions, done = self._delivery.decisions, set(self._delivery.taken)
         if done:
-            snapshot = await Snapshot.read(self._conversation, request.conversation_id, request.run_id)
-            done -= {call.tool_use_id for call in snapshot.pending()}
+            done -= {call.tool_use_id for call in (await self._snapshot(request)).pending()}
         if self.is_carried_out:
             self._tell_workflow()
         return {call_id: load_decision(stored) for call_id, stored in decisions.items() if call_id not in done}
@@ -88,7 +90,7 @@ class Attempt:
                 conversation_id=request.conversation_id,
                 run_id=request.run_id,
                 approvals=approvals,
-                budget=request.budget,
+                budget=None if request.budget is None else Budget(**request.budget),
                 max_turns=request.max_turns,
                 attributes=json.loads(request.attributes_json),
             )
@@ -97,7 +99,7 @@ class Attempt:
     async def _note_taken(self, call_ids: set[str]) -> None:
         """Recorded, so that a later attempt can tell its own decisions from those that someone else made meanwhile."""
         async with self._slot.edit() as ticket:
-            if (stored := ticket.deliveries.get(self._token or "")) is not None:
+            if (stored := ticket.deliveries.get(self._token)) is not None:
                 stored.taken |= call_ids
         self._delivery.taken |= call_ids
         if self.is_carried_out:
@@ -109,20 +111,27 @@ class Attempt:
         async def tell() -> None:
             workflow = activity.client().get_workflow_handle(activity.info().workflow_id or "")
             with suppress(RPCError):
-                await workflow.signal(RunWorkflow.carried_out, self._token or "")
+                await workflow.signal(RunWorkflow.carried_out, self._token)
 
         self._telling = self._telling or asyncio.create_task(tell())
+
+    async def _record_pause(self) -> State:
+        async with self._slot.edit() as ticket:
+            if ticket.request is not None:
+                ticket.request.input = []
+                ticket.deliveries.pop(self._token, None)
+        return "waiting"
 
     async def _record_error(self, request: Request, error: Exception, is_refusal: bool) -> None:
         if not isinstance(error, AgentError):
             logger.error("A run of %s failed.", self._agent.name, exc_info=error)
         failure = store_error(error, await self._conversation.load(request.conversation_id) or ())
         async with self._slot.edit() as ticket:
-            was_wanted = ticket.deliveries.pop(self._token or "", None) is not None
+            was_wanted = ticket.deliveries.pop(self._token, None) is not None
             if ticket.request is not None and not is_refusal:
                 ticket.failure = failure
             elif was_wanted and not self.is_carried_out:
-                ticket.refusals[self._token or ""] = failure
+                ticket.refusals[self._token] = failure
 
 
 def may_pass(error: BaseException, slot: TicketSlot) -> bool:

@@ -8,7 +8,7 @@ from spanwise.agent import Agent, Commit, Context, Middleware, pending_calls
 from spanwise.core.calls import closing_note
 from spanwise.core.repair import repair
 from spanwise.errors import AgentError, RunIdError
-from spanwise.items import ToolUse
+from spanwise.items import Item, ToolDef, ToolUse
 from spanwise.middleware import Conversation
 from spanwise.temporal.snapshot import has_answered
 from spanwise.temporal.tickets import Request
@@ -40,6 +40,9 @@ class _CloseCalls(Middleware):
 
     def on_commit(self, ctx: Context, commit: Commit) -> None:
         raise _Closed("Its calls are closed.")
+
+    def before_model(self, ctx: Context, messages: list[Item], tools: list[ToolDef]) -> None:
+        raise _Closed("It had no calls to close.")
 
 
 async def close_open_calls(name: str, conversation: Conversation, request: Request) -> None:

@@ -12,6 +12,7 @@ from temporalio.client import (
     WorkflowUpdateFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
+from temporalio.exceptions import CancelledError, TerminatedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from spanwise.agent import Agent, RunResult
@@ -53,14 +54,19 @@ class RunHandle(Generic[Output]):
     async def result(self) -> RunResult[Output]:
         """Wait for the answer, through any pauses. Raises the run's `AgentError`, or `RunCancelledError`."""
         watcher = asyncio.create_task(self._report_an_outside_answer())
-        how_it_ended: BaseException | None = None
         try:
             await self._workflow.result()
+            # This and the others count only if the store has no outcome.
+            fallback = AgentError("No worker has found this run in its store. Give clients and workers the same store.")
         except WorkflowFailureError as error:
-            how_it_ended = error.cause
+            if isinstance(error.cause, CancelledError | TerminatedError):
+                fallback = RunCancelledError("The run was stopped in Temporal.")
+            else:
+                fallback = AgentError("The run's workflow has failed. Its worker's log has the cause.")
         except RPCError as error:
             # Temporal forgets a closed workflow after some days. The store does not.
             _raise_unless_not_found(error)
+            fallback = self._unknown_to_temporal()
         finally:
             watcher.cancel()
         ticket, snapshot = await self._slot.read(), await self._snapshot()
@@ -70,10 +76,7 @@ class RunHandle(Generic[Output]):
             return result
         if ticket.request is None:
             raise RunIdError(f"The store has no run {self.run_id!r}. It was never started on Temporal, or was deleted.")
-        if how_it_ended is None:
-            raise AgentError("No worker has found this run in its store. Give clients and workers the same store.")
-        kind = AgentError if getattr(how_it_ended, "non_retryable", False) else RunCancelledError
-        raise kind(f"Temporal ended the run's workflow: {how_it_ended}") from how_it_ended
+        raise fallback
 
     async def pending(self) -> list[ToolUse]:
         """The calls that wait for a decision or a result now, in sub-agents too."""
@@ -121,6 +124,7 @@ class RunHandle(Generic[Output]):
             await self._workflow.cancel()
         except RPCError as error:
             _raise_unless_not_found(error)
+            raise self._unknown_to_temporal() from None
 
     async def events(self, *, nested: bool = False) -> AsyncIterator[Event]:
         """The run's items as they are stored, from its first, as the events of `Agent.stream`. Text comes whole.
@@ -144,6 +148,9 @@ class RunHandle(Generic[Output]):
         finally:
             ending.cancel()
             await asyncio.gather(ending, return_exceptions=True)
+
+    def _unknown_to_temporal(self) -> AgentError:
+        return RunIdError(f"Temporal has no workflow {self.workflow_id}. Check the ids, and the client's namespace.")
 
     async def _snapshot(self) -> Snapshot:
         return await Snapshot.read(self._conversation, self.conversation_id, self.run_id)

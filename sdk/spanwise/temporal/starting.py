@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
@@ -62,7 +63,7 @@ async def start_run(
         input_digest(items),
         _to_json("context", context),
         _to_json("attributes", dict(attributes or {})),
-        budget,
+        None if budget is None else asdict(budget),
         max_turns,
         trace_headers(),
     )

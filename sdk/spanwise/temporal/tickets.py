@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from spanwise.agent import Agent, Budget
+from spanwise.agent import Agent
 from spanwise.middleware import Conversation
 from spanwise.stores import LockingStore, MemoryStore
 from spanwise.temporal.decisions import StoredDecision
@@ -31,7 +31,7 @@ class Request(Struct):
     input_digest: str
     context_json: str
     attributes_json: str
-    budget: Budget | None
+    budget: dict[str, Any] | None
     max_turns: int | None
     trace_headers: dict[str, str]
 

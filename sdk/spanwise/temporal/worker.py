@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from spanwise.agent import Agent
 from spanwise.temporal.activities import HEARTBEAT_INTERVAL, Activities
@@ -20,6 +20,9 @@ _DEFAULTS: dict[str, Any] = {
     "max_heartbeat_throttle_interval": HEARTBEAT_INTERVAL,
     # Temporal first offers a workflow's next step to the worker that took its last one, which may be dead.
     "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
+    # Each poll that a frozen worker has left open swallows one task, until that task times out.
+    "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(1),
+    "workflow_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
 }
 
 

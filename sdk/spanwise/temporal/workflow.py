@@ -15,6 +15,8 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.workflow import ActivityCancellationType
 
+from spanwise.threads import uninterrupted
+
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=10))
 # Unlike a timer, a retry adds nothing to the history, however long a run waits.
 _LOOK_AGAIN = RetryPolicy(initial_interval=timedelta(seconds=2), maximum_interval=timedelta(minutes=5))
@@ -82,11 +84,11 @@ class RunWorkflow:
         self._should_look = True
 
     async def _advance(self, job: Job) -> str:
-        token = self._queue.popleft() if self._queue else None
+        token = self._queue.popleft() if self._queue else ""
         # A cancelled workflow would otherwise close while its tool is still running.
         waiting = ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
         state, is_carried_out = await _start("spanwise.advance", job, token, cancellation_type=waiting)
-        if token is not None:
+        if token:
             (self._carried_out if is_carried_out else self._settled).add(token)
         # The activity may have ended by itself before it heard of a cancel, which Temporal then drops.
         if state == "waiting" and _is_cancelled():
@@ -107,7 +109,7 @@ class RunWorkflow:
     async def _end(self, job: Job, last_activity: str | None) -> None:
         self._is_ending = True
         if last_activity is not None:
-            await asyncio.shield(_start(last_activity, job))
+            await uninterrupted(_start(last_activity, job))
         await workflow.wait_condition(workflow.all_handlers_finished)
 
 
