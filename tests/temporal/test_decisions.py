@@ -9,6 +9,7 @@ from temporalio.worker import Replayer
 
 from spanwise import (
     Agent,
+    AgentConfig,
     AgentError,
     ApprovalError,
     Approve,
@@ -141,7 +142,7 @@ async def test_many_deciders_at_once_and_a_history_that_stays_short(site, pay, p
 @integration
 @pytest.mark.parametrize("failing_write", [1, 2])
 async def test_a_retried_activity_carries_a_decision_out_once(site, pay, paid, failing_write):
-    """The store fails as the call starts, so that it waits again, or else as its result is stored."""
+    """The store fails as the first call starts, so that it waits again, or else as its result is stored."""
 
     class Flaky(type(site.conversation.store)):
         countdown = 0
@@ -153,12 +154,13 @@ async def test_a_retried_activity_carries_a_decision_out_once(site, pay, paid, f
             return await super().extend(*arguments)
 
     site.conversation = Conversation(store := Flaky(site.conversation.store._root))
-    agent = site.agent([call("pay", euros=1), "Paid."], tools=[pay])
+    steps = [[call("pay", euros=1), call("pay", euros=2)], "Paid."]
+    agent = site.agent(steps, tools=[pay], config=AgentConfig(max_parallel_tools=1))
     async with site.worker(agent):
-        await site.paused(run := await site.start(agent))
+        waiting = await site.paused(run := await site.start(agent))
         store.countdown = failing_write
-        await run.decide({"call": True})
-        assert results((await run.result()).history) == ["paid 1"] and paid == [1] and store.countdown < 0
+        await run.decide({one.tool_use_id: True for one in waiting})
+        assert results((await run.result()).history) == ["paid 1", "paid 2"] and paid == [1, 2] and store.countdown < 0
 
 
 @integration

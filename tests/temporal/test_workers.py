@@ -110,6 +110,8 @@ def test_mistakes_in_a_worker_are_named(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=said):
             create_worker(None, agents, task_queue="q", deps=deps)
+    with pytest.raises((TypeError, ValueError), match="task_queue must be"):
+        create_worker(None, [agent()], task_queue="")
     code = "import sys; sys.modules['temporalio'] = None; import spanwise.temporal"
     assert 'pip install "spanwise[temporal]"' in run_python(code, tmp_path, check=False).stderr
 

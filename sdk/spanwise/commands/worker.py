@@ -78,5 +78,5 @@ async def _work(agents: list[Agent[Any]], address: str, options: dict[str, Any])
             click.echo(f"Running {names} for the task queue {options['task_queue']} at {address}.", err=True)
             await stop.wait()
             click.echo("Handing runs over.", err=True)
-    except RuntimeError as error:
+    except (ConnectionError, RuntimeError) as error:
         raise click.ClickException(f"The worker has stopped. {error}") from None

@@ -12,7 +12,7 @@ from spanwise.temporal.activities import HEARTBEAT_INTERVAL, Activities
 from spanwise.temporal.attempt import MakeDeps
 from spanwise.temporal.tickets import conversation_of
 from spanwise.temporal.workflow import RunWorkflow
-from spanwise.tools.options import check_takes
+from spanwise.tools.options import check_takes, require
 
 _DEFAULTS: dict[str, Any] = {
     # Kubernetes kills a process 30 seconds after it has asked it to stop.
@@ -44,6 +44,10 @@ def create_worker(
         options: For `temporalio.worker.Worker`, such as `max_concurrent_activities` (100 runs at once by default) and
             `graceful_shutdown_timeout`.
     """
+    # Temporal's worker would poll a queue with no name for ever.
+    require(
+        isinstance(task_queue, str) and bool(task_queue.strip()), "create_worker", "task_queue", "a name", task_queue
+    )
     by_name: dict[str, Agent[Any]] = {}
     for agent in [agents] if isinstance(agents, Agent) else agents:
         conversation_of(agent)

@@ -99,11 +99,9 @@ class RunWorkflow:
         """Until there is a decision, or the run has moved on without us."""
         if not (self._queue or self._should_look):
             watch = _start("spanwise.watch", job, retry_policy=_LOOK_AGAIN)
-            try:
-                await workflow.wait_condition(lambda: bool(self._queue) or self._should_look or watch.done())
-            finally:
-                watch.cancel()
-                await asyncio.gather(watch, return_exceptions=True)
+            await workflow.wait_condition(lambda: bool(self._queue) or self._should_look or watch.done())
+            watch.cancel()
+            await asyncio.gather(watch, return_exceptions=True)
         self._should_look = False
 
     async def _end(self, job: Job, last_activity: str | None) -> None:
