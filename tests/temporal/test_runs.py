@@ -185,6 +185,15 @@ async def test_runs_on_one_conversation_take_turns(site):
         assert sorted([(await run.result()).output for run in runs]) == ["1", "3", "5"]
 
 
+async def test_a_run_waits_for_a_worker_that_has_its_agent(site, caplog):
+    new = site.agent(["Deployed."], name="new")
+    async with site.worker(site.agent([], name="old")):
+        run = await site.start(new)
+        await eventually(lambda: "no agent named 'new'" in caplog.text)
+    async with site.worker(new):
+        assert (await run.result()).output == "Deployed."
+
+
 async def test_a_worker_with_another_store_is_named(site, tmp_path):
     elsewhere = Agent(ScriptedModel([]), middleware=[Conversation(DiskStore(tmp_path / "other"))])
     async with site.worker(elsewhere):
