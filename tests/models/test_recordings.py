@@ -7,9 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from spanwise import Agent, InputText, ModelFailure, ToolResultText, dump_history, load_history
+from spanwise import (
+    Agent,
+    InputText,
+    ModelFailure,
+    ToolResultText,
+    dump_history,
+    load_history,
+    provider_tool,
+    web_search,
+)
 from spanwise.events import DeltaOutputReasoning, DeltaOutputText
-from spanwise.models import ModelRequest, litellm_model
+from spanwise.models import ModelRequest, litellm_model, model_info
 from tests.models.official import assert_official
 from tests.models.routes import FORMAT_ROUTES, KEY, make_model
 from tests.support.checks import collect
@@ -118,3 +127,32 @@ async def test_a_paused_turn_goes_on_with_its_blocks_whole_and_in_order(server):
     assert last["role"] == "assistant"
     for sent, begun in zip(last["content"], recorded, strict=True):
         assert sent == begun or (sent["type"] == begun["type"] and not sent["type"].endswith("result"))
+
+
+async def test_a_recorded_search_gives_its_queries_sources_and_cost(server):
+    replaying("openai_responses/citations.sse", server)
+    result = await Agent(make_model("openai", server, name="gpt-5.2"), tools=[web_search()]).run("Highest?")
+    searches = [item for item in result.history if item.type == "provider_tool_use"]
+    assert [(search.name, "Alberta" in search.content) for search in searches] == [("web_search", True)] * 2
+    (source,) = result.citations
+    assert source.url == "https://www.britannica.com/place/Mount-Columbia?utm_source=openai"
+    assert source.title == "Mount Columbia | mountain, Alberta, Canada | Britannica"
+    assert source.text == f"([britannica.com]({source.url}))"
+    assert result.usage.cost == pytest.approx(model_info("openai:gpt-5.2").prices.cost(result.usage) + 2 * 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "definition"),
+    [
+        ("anthropic/server_code_execution.sse", {"type": "code_execution_20250825", "name": "code_execution"}),
+        ("gemini/server_code_execution.sse", {"codeExecution": {}}),
+    ],
+)
+async def test_recorded_code_is_run_by_the_provider_and_never_here(name, definition, server):
+    tool = provider_tool(name.partition("/")[0], definition)
+    result = await Agent(replaying(name, server), tools=[tool]).run("Work it out.")
+    calls = [item.tool_use_id for item in result.history if item.type == "provider_tool_use"]
+    assert calls and calls == [item.tool_use_id for item in result.history if item.type == "provider_tool_result"]
+    (request,) = server.requests
+    assert request.body["tools"] == [definition]
+    assert_official(CASES[name]["wire_format"], request.body)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spanwise.errors import ModelFailure
-from spanwise.items import ToolDef, encodable
+from spanwise.items import InputText, ToolDef, encodable, wire_name
 from spanwise.models.authentication import ApiKey, without_secrets
 from spanwise.models.catalogue import Catalogue, Listing
 from spanwise.models.codecs import FORMATS
-from spanwise.models.codecs.decoder import Json
+from spanwise.models.codecs.decoder import Decoder, Json
 from spanwise.models.codecs.encoder import Dialect
 from spanwise.models.endpoint import Endpoint
 from spanwise.models.files import FilePolicy
@@ -58,6 +58,8 @@ class Wanted:
 
 
 class ProviderModel(ABC):
+    runs_provider_tools = True
+
     def __init__(self, route: Route) -> None:
         self.provider = route.provider.name
         self.name = route.name
@@ -120,23 +122,41 @@ class ProviderModel(ABC):
         effort = effort if isinstance(effort, str) else None
         return Dialect(self.name, issuers, route.files, self._quirks, marks_cache, system_role, effort)
 
+    def _without_refused_choice(self, request: ModelRequest) -> ModelRequest:
+        """A model that refuses a forced call, as Claude does while it thinks, is asked for the call in words."""
+        choice = request.tool_choice
+        if choice is None or choice == "none":
+            return request
+        if Quirk.NO_FORCED_CALL not in self._quirks and not (self._is_claude and self.reasons_in_silence(request)):
+            return request
+        wish = InputText(f"Begin by calling {'a tool' if choice == 'required' else wire_name(choice)}.")
+        return replace(request, messages=[*request.messages, wish], tool_choice=None)
+
     def _wanted(self, request: ModelRequest, *, holds_to_schema: bool) -> Wanted:
         options, quirks = self._route.options, self._quirks
-        tools, output = list(request.tools), request.output
+        tools, output, choice = list(request.tools), request.output, request.tool_choice
         parameters: Json = {
             "stream": True,
             "stream_options": {"include_usage": True},
             "temperature": request.temperature,
             "max_tokens": request.max_tokens,
             "reasoning_effort": request.reasoning_effort,
+            "parallel_tool_calls": request.parallel_tool_calls,
         }
         if output:
             require_no_answer_format(options)
-            if not holds_to_schema or Quirk.NO_OUTPUT_SCHEMA in quirks:
-                tools, output = [*tools, output], None
-                # Many models refuse a forced call while they reason.
-                if not request.reasoning_effort and Quirk.NO_FORCED_CALL not in quirks:
-                    parameters["tool_choice"] = "required"
+        if output and choice not in (None, "none"):
+            # This turn is for a call, which an answer must not pass for.
+            output = None
+        if output and (not holds_to_schema or Quirk.NO_OUTPUT_SCHEMA in quirks):
+            tools, output = [output] if choice == "none" else [*tools, output], None
+            # Many models refuse a forced call while they reason, and one would cut a provider's search short.
+            is_free = request.reasoning_effort or request.provider_tools or Quirk.NO_FORCED_CALL in quirks
+            choice = None if is_free else "required"
+        if choice not in (None, "none", "required"):
+            parameters["tool_choice"] = {"type": "function", "function": {"name": wire_name(choice)}}
+        else:
+            parameters["tool_choice"] = choice
         if Quirk.NO_TEMPERATURE in quirks:
             del parameters["temperature"]
         parameters = with_options(parameters, options)
@@ -153,17 +173,24 @@ class ProviderModel(ABC):
         provider = self._route.provider
         if request.output is None or not FORMATS[wire_format].takes_schema(request.output.parameters):
             return False
+        has_tools = request.tools or request.provider_tools
         if not listing.is_listed:
-            return not request.tools and not self._is_claude and wire_format != "anthropic"
+            return not has_tools and not self._is_claude and wire_format != "anthropic"
         beside_tools = provider.schema_beside_tools and re.search(provider.schema_beside_tools, self.name)
-        return bool(listing.row.get(provider.schema_column) and (beside_tools or not request.tools))
+        return bool(listing.row.get(provider.schema_column) and (beside_tools or not has_tools))
 
-    def _priced(self, usage: Usage, audio_tokens: int = 0) -> Usage:
-        prices = self._route.prices
+    def _priced(self, usage: Usage, decoder: Decoder | None = None) -> Usage:
+        """`decoder` knows what has a price of its own: audio, and the provider's searches."""
+        prices, listing = self._route.prices, self._listing
         if usage.input_tokens is None or (usage.cost is not None and not prices):
             return usage
-        cost = prices.cost(usage) if prices else self._listing.cost(usage, audio_tokens) if self._listing else None
-        return usage if cost is None else replace(usage, cost=cost)
+        audio_tokens = decoder.audio_tokens() if decoder else 0
+        cost = prices.cost(usage) if prices else listing.cost(usage, audio_tokens) if listing else None
+        if cost is None:
+            return usage
+        if decoder and decoder.searches and listing:
+            cost += listing.search_cost(decoder.searches, self._route.provider.search_price)
+        return replace(usage, cost=cost)
 
     def _failure(self, failure: ModelFailure, key: str | None, usage: Usage, quirks: frozenset[Quirk]) -> ModelFailure:
         """The failure without secrets, and with what the attempt had used. `quirks` are those that it allowed for."""

@@ -55,6 +55,12 @@ class Listing:
         audio_surcharge = audio_tokens * (audio_price - prices.input / MILLION) if audio_price else 0
         return prices.cost(usage) + max(audio_surcharge, 0)
 
+    def search_cost(self, searches: int, unlisted_price: float) -> float:
+        """Before Gemini 3, Google bills one search for a request, however many it makes."""
+        price = (self.row.get("search_context_cost_per_query") or {}).get("search_context_size_medium", unlisted_price)
+        by_request = "gemini" in self.row.get("key", "") and self.row.get("web_search_billing_unit") != "per_query"
+        return float(price) * (min(searches, 1) if by_request else searches)
+
     def reasons_unasked(self) -> bool:
         if "claude" in self.row["key"]:
             return bool(self.row.get("thinking_always_on") or self.row.get("thinking_on_by_default"))

@@ -20,6 +20,7 @@ from spanwise.models.litellm.answers import ask
 from spanwise.models.litellm.questions import UnexpectedAnswer, request_shape
 from spanwise.models.options import deep_merge
 from spanwise.models.protocol import ModelOutputEvent, ModelRequest, SentSettings
+from spanwise.models.provider_tools import definitions_for
 from spanwise.usage import UNREPORTED
 
 _MAX_PLANS = 64
@@ -67,7 +68,7 @@ class DirectModel(ProviderModel):
                 await self.prepare()
             address = self._route.endpoint.address()
             key = await self._route.authentication.key()
-            plan, encoder = await self._plan(request, address)
+            plan, encoder = await self._plan(self._without_refused_choice(request), address)
             body = await encoder.body(plan.envelope)
             headers = self._headers(key, address, [*plan.betas, *encoder.betas(body)])
             decoder = encoder.decoder_class(encoder.seal())
@@ -94,7 +95,7 @@ class DirectModel(ProviderModel):
         except ModelFailure as error:
             failure = self._failure(error, key, decoder.counted() if decoder else UNREPORTED, quirks)
         else:
-            response.usage = self._priced(response.usage, decoder.audio_tokens())
+            response.usage = self._priced(response.usage, decoder)
             yield response
             return
         # Raised out here, so that the failure which quotes the key is not its context.
@@ -102,7 +103,14 @@ class DirectModel(ProviderModel):
 
     async def _plan(self, request: ModelRequest, address: Address | None) -> tuple[_Plan, Encoder]:
         settings = (request.temperature, request.max_tokens, request.reasoning_effort)
-        key = (address, self._quirks, settings, _json([request.tools, request.output]))
+        tools = [
+            request.tools,
+            request.output,
+            request.provider_tools,
+            request.tool_choice,
+            request.parallel_tool_calls,
+        ]
+        key = (address, self._quirks, settings, _json(tools))
         plan = self._plans.get(key) or await self._new_plan(key, request, address, may_think=True)
         encoder = plan.encoder_class(plan.dialect, request)
         if has_thinking_budget(plan.envelope) and encoder.continues_unsigned_turn():
@@ -114,6 +122,10 @@ class DirectModel(ProviderModel):
     ) -> _Plan:
         route, listing = self._route, await self._look_up()
         formats = list(route.provider.paths)
+        provider_tools = definitions_for(route.provider, request.provider_tools)
+        if provider_tools and "responses" in formats:
+            # OpenAI's own tools exist only in this format.
+            formats = ["responses"]
         wanted = self._wanted(request, holds_to_schema=self._holds_to_schema(request, listing, formats[0]))
         extra_body = wanted.parameters.pop("extra_body", {})
         shape: Json = {"format": formats[0], "parameters": wanted.parameters, "betas": [], "system_role": "system"}
@@ -125,6 +137,9 @@ class DirectModel(ProviderModel):
         parameters = {name: value for name, value in parameters.items() if value is not None}
         if not may_think:
             del parameters["thinking"]
+        if provider_tools:
+            parameters["tools"] = [*parameters.get("tools", ()), *provider_tools]
+            parameters |= route.provider.for_mixed_tools if wanted.tools else {}
 
         dialect = self._dialect(request, shape["system_role"])
         encoder = FORMATS[shape["format"]](dialect, request)

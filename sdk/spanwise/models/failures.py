@@ -48,6 +48,11 @@ _BY_WORDS: tuple[tuple[FailureKind, str], ...] = (
     ("quota_exceeded", _QUOTA),
     ("auth", r"API key not valid|API_KEY_INVALID|invalid[ _]api[ _]key|authentication_error"),
     ("content_filter", _FILTERED),
+    (
+        "unsupported_tool",
+        r"(web.?search|search grounding|hosted tool|built-in tools|with function calling|context circulation)"
+        r".{0,60}(not supported|unsupported|not enabled|cannot be combined)|does not support tool types",
+    ),
     ("unsupported_file", _FILE_REFUSED),
     ("model_unavailable", r"model_not_found|not a valid model|unknown model|overloaded"),
 )

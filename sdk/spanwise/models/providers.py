@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from spanwise.models.files import IMAGES_AND_PDF
 
@@ -43,6 +43,14 @@ class Provider:
     fetches_images: bool = True
     # The keywords of its factory, beyond those that all have.
     factory_options: tuple[str, ...] = ()
+    # Its name in `provider_tool(...)`.
+    shorthand: str | None = None
+    # The definition that `web_search()` stands for.
+    web_search: Mapping[str, Any] | None = None
+    # In US dollars, for a model that litellm's table gives no price for a search.
+    search_price: float = 0
+    # Parameters that it needs when a request has both our tools and its own.
+    for_mixed_tools: Mapping[str, Any] = field(default_factory=dict)
 
 
 OPENAI = Provider(
@@ -56,6 +64,8 @@ OPENAI = Provider(
     listed_by="litellm",
     schema_beside_tools=".",
     accepted_files=CHAT_FILES,
+    shorthand="openai",
+    web_search={"type": "web_search"},
 )
 AZURE = Provider(
     "azure.ai.openai",
@@ -71,6 +81,8 @@ AZURE = Provider(
     accepted_files=CHAT_FILES,
     fetches_images=False,
     factory_options=("api_version", "base_model"),
+    shorthand="azure",
+    web_search=OPENAI.web_search,
 )
 OPENROUTER = Provider(
     "openrouter",
@@ -82,6 +94,8 @@ OPENROUTER = Provider(
     listed_by="openrouter",
     takes_cache_marks=True,
     accepted_files=CHAT_FILES,
+    shorthand="openrouter",
+    web_search={"type": "openrouter:web_search"},
 )
 TRIBUTARY = Provider(
     "tributary",
@@ -104,6 +118,9 @@ ANTHROPIC = Provider(
     schema_column="supports_native_structured_output",
     schema_beside_tools=".",
     takes_cache_marks=True,
+    shorthand="anthropic",
+    web_search={"type": "web_search_20250305", "name": "web_search"},
+    search_price=0.01,
 )
 GEMINI = Provider(
     "gcp.gemini",
@@ -118,6 +135,9 @@ GEMINI = Provider(
     schema_beside_tools=r"gemini-[3-9]",
     accepted_files=_GEMINI_FILES,
     fetches_images=False,
+    shorthand="gemini",
+    web_search={"googleSearch": {}},
+    for_mixed_tools={"includeServerSideToolInvocations": True},
 )
 VERTEX = replace(
     GEMINI,
@@ -129,6 +149,8 @@ VERTEX = replace(
     key_variables=(),
     key_header=None,
     factory_options=("project", "location", "credentials"),
+    shorthand="vertex",
+    for_mixed_tools={},
 )
 VERTEX_CLAUDE = replace(
     VERTEX,
@@ -138,4 +160,6 @@ VERTEX_CLAUDE = replace(
     schema_beside_tools=".",
     takes_cache_marks=True,
     accepted_files=IMAGES_AND_PDF,
+    web_search=ANTHROPIC.web_search,
+    search_price=ANTHROPIC.search_price,
 )

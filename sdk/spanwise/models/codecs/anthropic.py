@@ -17,7 +17,7 @@ from spanwise.items import (
     wire_name,
 )
 from spanwise.models.codecs import schemas
-from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, json_text
+from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, cited, json_text
 from spanwise.models.codecs.encoder import Content, Encoder, Exchange, is_blank, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import SentSettings
@@ -135,6 +135,8 @@ class AnthropicDecoder(Decoder):
         elif kind == "text":
             if (part := self.close_part()) and fields.get("citations"):
                 part.state["fields"] = {"citations": fields["citations"]}
+                for source in fields["citations"]:
+                    part.citations += cited(source.get("url"), source.get("title"), source.get("cited_text"))
         elif kind == "thinking":
             part = self.close_part()
             # Thinking without a signature would be refused.
@@ -162,6 +164,7 @@ class AnthropicDecoder(Decoder):
         read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
         given, produced = (total("input_tokens") or 0) + (read or 0) + (written or 0), total("output_tokens")
         thought = counts.get("output_tokens_details", {}).get("thinking_tokens")
+        self.searches = counts.get("server_tool_use", {}).get("web_search_requests") or 0
         complete = is_final and bool(usage)
         self.usage = Usage(given, produced, read, written, thought, None, complete) if given or produced else UNREPORTED
 
@@ -276,7 +279,10 @@ def fit_thinking(parameters: Json) -> None:
             parameters["thinking"] = thinking | {"budget_tokens": max(limit // 2, _LEAST_THINKING_TOKENS)}
     if thinking.get("type") in ("enabled", "adaptive"):
         parameters.pop("temperature", None)
-        if parameters.get("tool_choice") in ("required", {"type": "any"}):
+        choice = parameters.get("tool_choice")
+        if isinstance(choice, dict) and choice.get("type") == "any":
+            parameters["tool_choice"] = choice | {"type": "auto"}
+        elif choice == "required":
             del parameters["tool_choice"]
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolDef, ToolUse, parse_object, wire_name
 from spanwise.models.codecs import schemas
-from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, ending, json_text, read_usage
+from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, cited, ending, json_text, read_usage
 from spanwise.models.codecs.encoder import Content, Dialect, Encoder, Exchange, files_apart, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import ModelResponse, SentSettings
@@ -39,6 +39,7 @@ class _Delta(Struct, gc=False):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_CallDelta] | None = None
+    annotations: list[Json] | None = None
     thinking_blocks: list[Json] | None = None
     reasoning_details: list[Json] | None = None
     reasoning_items: list[Json] | None = None
@@ -95,6 +96,9 @@ class ChatDecoder(Decoder):
             if delta.tool_calls:
                 for call in delta.tool_calls:
                     self._read_call(call)
+            if delta.annotations:
+                for source in (note.get("url_citation") or {} for note in delta.annotations):
+                    self.citations += cited(source.get("url"), source.get("title"), source.get("content"))
             if (
                 delta.thinking_blocks
                 or delta.reasoning_details

@@ -53,6 +53,8 @@ class Part:
     pieces: list[str] = field(default_factory=list)
     # What its issuer needs back.
     state: Json = field(default_factory=dict)
+    # The sources of a text, with the fields of `Citation`.
+    citations: list[Json] = field(default_factory=list)
     # The first half of a character that a chunk ended in.
     half: str = ""
 
@@ -74,6 +76,10 @@ class Decoder(ABC):
         self.events: list[Streamed] = []
         self.usage = UNREPORTED
         self._audio_tokens = 0
+        # How many web searches the provider bills for.
+        self.searches = 0
+        # Sources that were given for the whole response. They go to its last text.
+        self.citations: list[Json] = []
         # The provider's own word for why the answer ended.
         self.reason: str | None = None
         # Whether the provider has said that no more events follow.
@@ -199,6 +205,8 @@ class Decoder(ABC):
             calls[-1].pieces.append("{")
         if calls and finish_reason in ("stop", "pause"):
             finish_reason = "tool_call"
+        if self.citations and (texts := [part for part in self.parts if part.item_class is OutputText]):
+            texts[-1].citations += self.citations
         items = [self._item(part) for part in self.parts if part.pieces or part.state or part.item_class is ToolUse]
         return ModelResponse(items, finish_reason, self.counted(), self.response_id, self.model)
 
@@ -209,7 +217,18 @@ class Decoder(ABC):
             return part.item_class(part.id, part.name, content or "{}", provider_data=data)
         if part.item_class is ProviderToolResult:
             return ProviderToolResult(part.id, content, provider_data=data)
-        return (OutputText if part.item_class is OutputText else OutputReasoning)(content, provider_data=data)
+        if part.item_class is OutputText:
+            citations = json_text(part.citations) if part.citations else None
+            return OutputText(content, provider_data=data, citations=citations)
+        return OutputReasoning(content, provider_data=data)
+
+
+def cited(url: object, title: object, text: object) -> list[Json]:
+    """One citation, or none if its source is not a web page. Front ends make links of these."""
+    if not isinstance(url, str) or not url.lower().startswith(("http://", "https://")):
+        return []
+    words = {"title": title, "text": text}
+    return [{"url": url} | {name: value for name, value in words.items() if value and isinstance(value, str)}]
 
 
 @cache

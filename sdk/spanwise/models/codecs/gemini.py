@@ -19,10 +19,10 @@ from spanwise.items import (
     ToolUse,
     wire_name,
 )
-from spanwise.models.codecs.decoder import Decoder, Json, ending, json_text
+from spanwise.models.codecs.decoder import Decoder, Json, Part, cited, ending, json_text
 from spanwise.models.codecs.encoder import Content, Encoder, Exchange, files_apart, wire_arguments
 from spanwise.models.failures import classify_event
-from spanwise.models.protocol import SentSettings
+from spanwise.models.protocol import ModelResponse, SentSettings
 from spanwise.usage import Usage
 
 # Every other parameter belongs in generationConfig.
@@ -39,6 +39,7 @@ class _Content(Struct, gc=False):
 class _Candidate(Struct, gc=False, rename="camel"):
     content: _Content | None = None
     finish_reason: str | None = None
+    grounding_metadata: Json | None = None
 
 
 class _Counts(Struct, gc=False, rename="camel"):
@@ -64,6 +65,13 @@ class GeminiDecoder(Decoder):
     event_type = _Chunk
     _counts: _Counts | None = None
 
+    def __init__(self, seal: Json) -> None:
+        super().__init__(seal)
+        # A citation names its source by its position among all that the stream has listed.
+        self._sources: list[Json] = []
+        self._supports: list[Json] = []
+        self._queries: list[str] = []
+
     def read(self, chunk: _Chunk) -> None:
         if chunk.error:
             raise classify_event(chunk.error)
@@ -77,10 +85,29 @@ class GeminiDecoder(Decoder):
                     self.text(part["text"])
                 else:
                     self._read_part(part)
+            if grounding := candidate.grounding_metadata:
+                self._sources += [source.get("web") or {} for source in grounding.get("groundingChunks") or ()]
+                self._supports += grounding.get("groundingSupports") or ()
+                self._queries += grounding.get("webSearchQueries") or ()
             if candidate.finish_reason and (self.reason is None or ending(self.reason) == "stop"):
                 self.reason = candidate.finish_reason
         elif chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
             self.reason = "content_filter"
+
+    def response(self) -> ModelResponse:
+        queries = list(dict.fromkeys(filter(None, self._queries)))
+        self.searches = len(queries)
+        if queries and not any(part.item_class is ProviderToolUse and "search" in part.name for part in self.parts):
+            # Unless it is beside our tools, a search has no part of its own, and is reported only after the answer.
+            self.parts.insert(0, Part(ProviderToolUse, _new_id(), "web_search", [json_text({"queries": queries})]))
+        passages: dict[int, list[str | None]] = {}
+        for support in self._supports:
+            for position in support.get("groundingChunkIndices") or ():
+                passages.setdefault(position, []).append((support.get("segment") or {}).get("text"))
+        for position, source in enumerate(self._sources):
+            for passage in passages.get(position, [None]):
+                self.citations += cited(source.get("uri"), source.get("title"), passage)
+        return super().response()
 
     def counted(self) -> Usage:
         """Every chunk has the counts so far, so they are read only once."""
@@ -152,7 +179,7 @@ class GeminiEncoder(Encoder):
         body = {name: named.pop(name) for name in _TOP_LEVEL if name in named}
         if server_side := named.pop("includeServerSideToolInvocations", None):
             body["toolConfig"] = body.get("toolConfig", {}) | {"includeServerSideToolInvocations": server_side}
-        config = {name: value for name, value in named.items() if name not in ("stream", "model")}
+        config = {name: value for name, value in named.items() if name not in ("stream", "model", "parallelToolCalls")}
         config |= body.pop("generationConfig", {})
         if tools:
             ours = [

@@ -1,6 +1,6 @@
 """OpenAI's Responses, and Open Responses. The server stores nothing: reasoning travels in the history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ from spanwise.items import (
     wire_name,
 )
 from spanwise.models.codecs.chat import function_definition
-from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, ending, json_text, read_usage
+from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, cited, ending, json_text, read_usage
 from spanwise.models.codecs.encoder import Content, Encoder, Exchange, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import SentSettings
@@ -104,6 +104,8 @@ class ResponsesDecoder(Decoder):
         elif kind.endswith("_call"):
             asked = json_text({name: item[name] for name in _TOOL_INPUTS if item.get(name)})
             call_id = item.get("call_id") or item.get("id") or ""
+            # Opening a page that was found is free.
+            self.searches += kind == "web_search_call" and (item.get("action") or {}).get("type", "search") == "search"
             self.add(ProviderToolUse, asked, id=call_id, name=item.get("name") or kind[:-5]).state["block"] = item
         elif kind.endswith("_output"):
             found = json_text(item.get("output") or item.get("tools"))
@@ -119,6 +121,7 @@ class ResponsesDecoder(Decoder):
         annotations = [note for content in contents for note in content.get("annotations") or ()]
         if part := self._finished(OutputText):
             self._remember(part, item, {"phase": item.get("phase"), "annotations": annotations})
+            part.citations = [citation for content in contents for citation in _citations(content)]
 
     def _finish_reasoning(self, item: Json) -> None:
         if "reasoning" not in self._streamed:
@@ -170,6 +173,12 @@ class ResponsesDecoder(Decoder):
             self.reason = status
 
 
+def _citations(content: Json) -> Iterator[Json]:
+    for note in content.get("annotations") or ():
+        passage = (content.get("text") or "")[note.get("start_index") or 0 : note.get("end_index") or 0]
+        yield from cited(note.get("url"), note.get("title"), passage)
+
+
 class ResponsesEncoder(Encoder):
     decoder_class = ResponsesDecoder
 
@@ -189,6 +198,8 @@ class ResponsesEncoder(Encoder):
             # Strict is the default here, and refuses optional arguments.
             plain = {"type": "function", "strict": False}
             body["tools"] = [plain | tool["function"] if "function" in tool else tool for tool in listed]
+        if isinstance(choice := body.get("tool_choice"), dict) and "function" in choice:
+            body["tool_choice"] = {"type": "function", **choice["function"]}
         answer = body.pop("response_format", None)
         if output:
             schema = function_definition(output, self.dialect)["parameters"]

@@ -37,6 +37,10 @@ _NEEDS_NO_KEY = ("azure", "github_copilot", "chatgpt", "bedrock")
 _TAKES_SCHEMA = (*GENERIC_PREFIXES, "openrouter", "azure", "ollama_chat")
 # litellm gives all reasoning text one name, which only these take back.
 _TAKES_REASONING_TEXT = (*GENERIC_PREFIXES, "deepseek", "moonshot", "zai", "minimax")
+_NO_PROVIDER_TOOLS = (
+    "This model goes through litellm.acompletion, which may drop a provider's tool without a word. "
+    "Use the provider's own factory, or give this model litellm's web_search_options or tools as an option."
+)
 # litellm imports these during its first call, which would stall the loop.
 _LAZY_MODULES = (
     "openai.resources.chat",
@@ -115,7 +119,9 @@ class LitellmModel(ProviderModel):
             if self._listing is None:
                 await self.prepare()
             key = await self._route.authentication.key() or self._found_key()
-            encoder = ChatEncoder(self._dialect(request), request)
+            if request.provider_tools:
+                raise ModelFailure("unsupported_tool", _NO_PROVIDER_TOOLS)
+            encoder = ChatEncoder(self._dialect(request), self._without_refused_choice(request))
             body = await encoder.body(self._envelope(encoder))
             sent = encoder.sent_settings(body)
             if has_thinking_budget(body):
@@ -150,7 +156,7 @@ class LitellmModel(ProviderModel):
                 cause = event_too_large()
             failure = self._failure(cause, key, _usage(stream, tap) if tap else UNREPORTED, quirks)
         else:
-            response.usage = self._priced(response.usage, (tap.decoder or decoder).audio_tokens())
+            response.usage = self._priced(response.usage, tap.decoder or decoder)
             yield response
             return
         finally:
@@ -167,10 +173,9 @@ class LitellmModel(ProviderModel):
         wanted = self._wanted(request, holds_to_schema=holds_to_schema)
         parameters = wanted.parameters
         # An agent's fallbacks share their settings, so one that this model does not take is left out.
-        if "reasoning_effort" in parameters and "reasoning_effort" not in self._route.options:
-            supported = litellm().get_supported_openai_params(self.name, prefix) or ()
-            if "reasoning_effort" not in supported:
-                del parameters["reasoning_effort"]
+        if shared := (parameters.keys() & {"reasoning_effort", "parallel_tool_calls"}) - self._route.options.keys():
+            for name in shared.difference(litellm().get_supported_openai_params(self.name, prefix) or ()):
+                del parameters[name]
         asked: Json = {name: parameters[name] for name in ("temperature", "reasoning_effort") if name in parameters}
         taken = mapped(prefix, self.name, asked) if asked else {}
         if "temperature" not in taken:

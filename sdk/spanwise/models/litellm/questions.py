@@ -1,6 +1,6 @@
 """What we ask litellm in place of calling `acompletion`, which costs more CPU than a whole turn does here.
 
-Questions and answers are plain data, so that they can be remembered. No key, message or tool is ever part of one.
+Questions and answers are plain data, so that they can be remembered. No key, message or schema is ever part of one.
 The provider classes are litellm's plug-in interface, not its calling API, so they may change in any release.
 """
 
@@ -70,7 +70,7 @@ def _shape(prefix: str, model: str, formats: list[str], url: str, wanted: Json, 
         unknown["metadata"] = wanted["metadata"]
     parameters.pop("json_mode", None)
     shape: Json = {"format": formats[0], "betas": [], "system_role": "system"}
-    if "responses" in formats and _needs_responses(prefix, model, url, parameters):
+    if formats[0] == "responses" or ("responses" in formats and _needs_responses(prefix, model, url, parameters)):
         return shape | {"format": "responses", "parameters": parameters | unknown}
     if shape["format"] == "gemini":
         if table_row(f"{prefix}/{model}").get("supports_system_messages") is False:
