@@ -94,6 +94,23 @@ def test_the_support_desk_example(variables, server, tmp_path):
     assert printed[1:] == ["billing: It is refunded.", "billing: In three days."]
 
 
+def test_the_research_job_example(variables, backup, tmp_path):
+    briefs = [(f"call_{n}", "researcher", json.dumps({"question": f"River {n}?"})) for n in range(30)]
+    reports = [json.dumps({"title": "Rivers", "findings": ["Douro", "Tagus", "Minho"][:n]}) for n in (1, 3)]
+
+    def respond(request):
+        if request.body["tools"][0]["name"] == "web_search":
+            return "See https://example.com."
+        return Answer(calls=briefs) if "tool_choice" in request.body else reports.pop(0)
+
+    backup.default = respond
+    printed = run_example("research_job", tmp_path, variables)
+    assert printed.endswith("Rivers\n- Douro\n- Tagus\n- Minho\n") and "Finding 3" in printed
+    assert len(backup.requests) == 33 and "Give at least three findings." in backup.requests[-1].text
+    # A finished job is not done again.
+    assert run_example("research_job", tmp_path, variables).endswith("- Minho\n") and len(backup.requests) == 33
+
+
 async def test_the_existing_service_example(variables, launch, tmp_path):
     port, printed = free_port(), tmp_path / "spans.json"
     with printed.open("w") as output:
