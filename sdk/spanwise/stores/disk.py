@@ -92,7 +92,10 @@ class DiskStore(BlockingStore):
         start = (self._root / prefix.rpartition("/")[0]).resolve()
         if not start.is_relative_to(self._root):
             return []
-        found = (Path(folder, name) for folder, _, names in os.walk(start) for name in names)
+        # Compared as text first, since making and resolving a Path for every file is slow.
+        beginning = str(start / prefix.rpartition("/")[2])
+        paths = (os.path.join(folder, name) for folder, _, names in os.walk(start) for name in names)
+        found = (Path(path) for path in paths if path.startswith(beginning))
         inside = (path for path in found if path.resolve().is_relative_to(self._root))
         keys = (path.relative_to(self._root).as_posix() for path in inside)
         return [key for key in keys if not key.startswith(f"{RESERVED_FOLDER}/")]
