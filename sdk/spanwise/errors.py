@@ -42,7 +42,10 @@ FailureKind = Literal[
 
 
 class ModelFailure(Exception):
-    """One failed attempt, classified by its cause."""
+    """One failed attempt. A model of your own, or a script, raises it: `ModelFailure("server", "It is down.")`.
+
+    It has `kind` (its cause), `message`, the HTTP `status`, `retry_after` in seconds, and the `model` that failed.
+    """
 
     def __init__(
         self,
@@ -151,7 +154,7 @@ class RunIdError(AgentError):
 
 
 class ToolError(Exception):
-    """A deliberate message from a tool: not retried, and shown to the model and to end users."""
+    """`raise ToolError("There is no such order.")` in a tool. It is not retried, and the model and end users see it."""
 
 
 class ScriptError(AssertionError):

@@ -40,6 +40,8 @@ class _ItemEvent(_Event):
 
 @dataclass
 class DeltaOutputText(_ItemEvent):
+    """The next piece of the answer. `starts_item` begins a new text, and an empty `delta` may carry a signature."""
+
     delta: str
     starts_item: bool = False
     type: Literal["delta_output_text"] = field(default="delta_output_text", init=False, repr=False)
@@ -47,6 +49,8 @@ class DeltaOutputText(_ItemEvent):
 
 @dataclass
 class DeltaOutputReasoning(_ItemEvent):
+    """The next piece of the model's reasoning, with the fields of `DeltaOutputText`."""
+
     delta: str
     starts_item: bool = False
     type: Literal["delta_output_reasoning"] = field(default="delta_output_reasoning", init=False, repr=False)
@@ -72,6 +76,8 @@ class DeltaToolArguments(_Event):
 
 @dataclass
 class ToolUseEvent(_ItemEvent):
+    """A whole call, with its JSON arguments in `content`."""
+
     tool_use_id: str
     name: str
     content: str
@@ -92,6 +98,8 @@ class ApprovalRequested(_Event):
 
 @dataclass
 class ToolResultTextEvent(_ItemEvent):
+    """What a call gave. Results arrive as their tools finish."""
+
     tool_use_id: str
     content: str
     is_error: bool = False
@@ -101,6 +109,8 @@ class ToolResultTextEvent(_ItemEvent):
 
 @dataclass
 class ToolResultFileEvent(_ItemEvent):
+    """A file that a call gave, with its MIME type and its URL."""
+
     tool_use_id: str
     kind: str
     content: str
@@ -109,6 +119,8 @@ class ToolResultFileEvent(_ItemEvent):
 
 @dataclass
 class ProviderToolUseEvent(_ItemEvent):
+    """A call that the provider ran itself, such as a web search."""
+
     tool_use_id: str
     name: str
     content: str
@@ -117,6 +129,8 @@ class ProviderToolUseEvent(_ItemEvent):
 
 @dataclass
 class ProviderToolResultEvent(_ItemEvent):
+    """What the provider's own call found."""
+
     tool_use_id: str
     content: str
     type: Literal["provider_tool_result"] = field(default="provider_tool_result", init=False, repr=False)
@@ -124,13 +138,18 @@ class ProviderToolResultEvent(_ItemEvent):
 
 @dataclass
 class ContextSummaryEvent(_ItemEvent):
+    """A summary has taken the place of older turns."""
+
     content: str
     type: Literal["context_summary"] = field(default="context_summary", init=False, repr=False)
 
 
 @dataclass
 class PartialOutput(_Event):
-    """The structured answer so far, as plain data that has not been validated. Its last string may be unfinished."""
+    """The structured answer so far, as plain data that has not been validated. Its last string may be unfinished.
+
+    A long answer is reported each time that it grows by 1/64.
+    """
 
     output: Any
     type: Literal["partial_output"] = field(default="partial_output", init=False, repr=False)
@@ -156,6 +175,8 @@ class ToolProgress(_Event):
 
 @dataclass
 class Handoff(_Event):
+    """Another agent has taken over the conversation."""
+
     from_agent: str
     to_agent: str
     type: Literal["handoff"] = field(default="handoff", init=False, repr=False)
@@ -180,6 +201,8 @@ class AttemptDiscarded(_Event):
 
 @dataclass
 class ModelSwitched(_Event):
+    """The call goes on to a fallback, after a failure of this `kind`."""
+
     from_model: str
     to_model: str
     kind: FailureKind

@@ -15,7 +15,8 @@ class Usage:
     """What providers reported. None means unknown.
 
     Cache tokens are part of `input_tokens`, and reasoning tokens part of `output_tokens`. `cost` is in US dollars.
-    `complete` is false when some call reported nothing, so the figures are a lower bound.
+    `complete` is false when some call reported nothing, as a broken stream does, so the figures are a lower bound.
+    A total has no `cost` if any call that reported tokens has no price.
     """
 
     input_tokens: int | None = None
@@ -28,6 +29,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int | None:
+        """Input and output together."""
         return _sum(self.input_tokens, self.output_tokens)
 
     def __add__(self, other: "Usage") -> "Usage":

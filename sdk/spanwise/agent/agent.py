@@ -53,11 +53,11 @@ class _AgentOptions(TypedDict, Generic[_Answer, _Deps], total=False):
 class Agent(Generic[Output, Needs]):
     """A model with instructions and tools. One instance serves many runs at once.
 
-        agent = Agent("openai:gpt-4.1-mini", instructions="Be brief.", tools=[divide])
+        agent = Agent("openai:gpt-5.4-mini", instructions="Be brief.", tools=[divide])
         result = await agent.run("What is 144 divided by 12?")
 
     Args:
-        model: A shorthand such as "openai:gpt-4.1-mini", a `Model`, or a list of them in fallback order.
+        model: A shorthand such as "openai:gpt-5.4-mini", a `Model`, or a list of them in fallback order.
         name: For traces, and for `as_tool`.
         description: What the agent is for. Another agent's model reads it, when this one is its tool.
         instructions: A string, or a function (sync or async) of a `RunContext`, called once a run.

@@ -134,10 +134,12 @@ class RunStream(Generic[Output]):
 
     @property
     def cancelled(self) -> bool:
+        """Whether the run was stopped before its end."""
         return self._producer is not None and self._producer.task.cancelled()
 
     @property
     def result(self) -> RunResult[Output]:
+        """What `run` would have returned or raised. It is a RuntimeError until the stream has been read to its end."""
         if self._producer is None or not self._producer.task.done() or self._producer.task.cancelled():
             raise RuntimeError("The run has no result: read the stream to its end. `history` has what it did so far.")
         return self._producer.task.result()

@@ -10,10 +10,10 @@ from spanwise.models import Model, ModelRequest
 from spanwise.testing import ScriptedModel, call
 
 _PROVIDERS = {
-    "openai": ("OPENAI_API_KEY", "gpt-4.1-mini"),
+    "openai": ("OPENAI_API_KEY", "gpt-5.4-mini"),
     "anthropic": ("ANTHROPIC_API_KEY", "claude-haiku-4-5"),
-    "gemini": ("GEMINI_API_KEY", "gemini-2.5-flash"),
-    "openrouter": ("OPENROUTER_API_KEY", "openai/gpt-4.1-mini"),
+    "gemini": ("GEMINI_API_KEY", "gemini-3.5-flash"),
+    "openrouter": ("OPENROUTER_API_KEY", "openai/gpt-5.4-mini"),
 }
 
 

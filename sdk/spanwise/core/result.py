@@ -50,8 +50,10 @@ class RunResult(Generic[Output]):
 
     @property
     def input_tokens(self) -> int | None:
+        """Short for `usage.input_tokens`."""
         return self.usage.input_tokens
 
     @property
     def output_tokens(self) -> int | None:
+        """Short for `usage.output_tokens`."""
         return self.usage.output_tokens

@@ -75,10 +75,14 @@ class Model(Protocol):
     """
 
     @property
-    def provider(self) -> str: ...
+    def provider(self) -> str:
+        """Who serves the model, as traces name it."""
+        ...
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The model's name at its provider."""
+        ...
 
     def stream(self, request: ModelRequest) -> AsyncIterator[ModelOutputEvent]:
         """Make one attempt: yield deltas, then the finished response, or raise ModelFailure.

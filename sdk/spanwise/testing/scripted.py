@@ -16,13 +16,17 @@ from spanwise.usage import UNREPORTED, Usage
 
 
 def call(name: str, /, **arguments: Any) -> ToolUse:
-    """A tool call for a script."""
+    """A step that calls a tool: `call("add", left=1, right=2)`. A list of them is one turn."""
     return ToolUse("call", name, to_json(arguments))
 
 
 @dataclass(frozen=True)
 class Reply:
-    """One response in full detail. With `error`, the attempt fails after streaming the rest."""
+    """A step in full detail: `Reply("It is 3.", usage=Usage(20, 5), delay=0.5)`.
+
+    With `error`, the attempt fails after streaming the rest. `delay` is the seconds before the first chunk, and `pace`
+    the seconds between chunks.
+    """
 
     text: str = ""
     calls: Sequence[ToolUse] = ()
@@ -30,7 +34,6 @@ class Reply:
     usage: Usage = UNREPORTED
     finish_reason: FinishReason | None = None
     error: Exception | None = None
-    # Seconds before the first chunk, and between chunks.
     delay: float = 0
     pace: float = 0
 
@@ -42,8 +45,10 @@ Step = Answer | Callable[[ModelRequest], Answer]
 class ScriptedModel:
     """Answers each request with the next step: text, calls, a Reply, an exception, or a function of the request.
 
+        ScriptedModel([call("add", left=1, right=2), "It is 3."])
+
     A request past the end raises ScriptError, and so do unused steps when a `with` block ends.
-    Give one function in place of the list to have it answer every request.
+    Give one function in place of the list to have it answer every request. `requests` lists what a list was asked.
     """
 
     runs_provider_tools = True
@@ -67,9 +72,11 @@ class ScriptedModel:
         self.requests: list[ModelRequest] = []
 
     async def info(self) -> ModelInfo:
+        """The `context_window` and `prices` that it was given."""
         return self._info
 
     def assert_finished(self) -> None:
+        """Raise ScriptError if any step was not used."""
         if self._steps:
             raise ScriptError(f"{len(self._steps)} steps of {self.name} were not used. The first: {self._steps[0]!r}")
 
@@ -100,6 +107,7 @@ class ScriptedModel:
         return Reply(calls=[answer] if isinstance(answer, ToolUse) else answer)
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ModelOutputEvent]:
+        """Stream the next step, a word at a time. An agent calls this itself."""
         try:
             reply = self._next_reply(request)
         except AssertionError as error:
