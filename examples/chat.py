@@ -11,7 +11,7 @@ def send_email(to: str, text: str) -> str:
     return f"This example only pretends to write to {to}."
 
 
-agent = Agent("openai:gpt-4.1-mini", name="assistant", tools=[send_email])
+agent = Agent("openai:gpt-5.4-mini", name="assistant", tools=[send_email])
 
 if __name__ == "__main__":
     asyncio.run(cli(agent))

@@ -26,7 +26,7 @@ def my_orders(ctx: RunContext[str]) -> list[str]:
     return [f"tea for {ctx.deps}"]
 
 
-agent = Agent("openai:gpt-4.1-mini", name="support", tools=[my_orders])
+agent = Agent("openai:gpt-5.4-mini", name="support", tools=[my_orders])
 chat = create_app(agent, deps=current_user, owner=current_user, on_disconnect="continue")
 # A mounted app gets no start-up or shutdown of its own, so the site lends it one.
 app = FastAPI(lifespan=lambda _: chat.router.lifespan_context(chat))

@@ -1,7 +1,7 @@
 from spanwise import Agent, ModelError, RetryStrategy
 
 agent = Agent(
-    ["openai:gpt-4.1-mini", "anthropic:claude-haiku-4-5"],
+    ["openai:gpt-5.4-mini", "anthropic:claude-haiku-4-5"],
     retry_strategy=RetryStrategy(same_model_retries=1, first_token_timeout=20),
 )
 try:

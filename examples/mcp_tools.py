@@ -18,4 +18,4 @@ if sys.argv[1:] == ["serve"]:
     server.run()
 else:
     warehouse = McpTools(command=[sys.executable, __file__, "serve"])
-    print(Agent("openai:gpt-4.1-mini", tools=[warehouse]).run_sync("Do we have tea?").output)
+    print(Agent("openai:gpt-5.4-mini", tools=[warehouse]).run_sync("Do we have tea?").output)

@@ -8,6 +8,6 @@ class PrintTokens(Middleware):
 
 
 store = DiskStore("agent-data")
-agent = Agent("openai:gpt-4.1-mini", middleware=[Conversation(store), Compactor(), Transcript(store), PrintTokens()])
+agent = Agent("openai:gpt-5.4-mini", middleware=[Conversation(store), Compactor(), Transcript(store), PrintTokens()])
 agent.run_sync("My favourite river is the Douro.", conversation_id="demo")
 print(agent.run_sync("Which river do I like?", conversation_id="demo").output)

@@ -2,9 +2,9 @@ from spanwise import Agent, Budget, configure_tracing
 
 configure_tracing(capture_content=True)
 
-researcher = Agent("openai:gpt-4.1-mini", name="researcher", description="Answers one factual question.")
+researcher = Agent("openai:gpt-5.4-mini", name="researcher", description="Answers one factual question.")
 writer = Agent(
-    "openai:gpt-4.1-mini",
+    "openai:gpt-5.4-mini",
     name="writer",
     instructions="Write a short answer. Ask the researcher for each fact.",
     tools=[researcher.as_tool()],

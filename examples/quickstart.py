@@ -8,5 +8,5 @@ def divide(left: float, right: float) -> float:
     return left / right
 
 
-agent = Agent("openai:gpt-4.1-mini", name="calculator", tools=[divide])
+agent = Agent("openai:gpt-5.4-mini", name="calculator", tools=[divide])
 print(agent.run_sync("What is 144 divided by 12?").output)

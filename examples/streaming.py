@@ -2,7 +2,7 @@ import asyncio
 
 from spanwise import Agent
 
-agent = Agent("openai:gpt-4.1-mini")
+agent = Agent("openai:gpt-5.4-mini")
 
 
 async def main() -> None:

@@ -25,6 +25,7 @@ ARGUMENTS = {
     "send_email": {"to": "team@example.com", "text": "Hi"},
     "my_orders": {},
     "price": {"product": "Tea"},
+    "year_of": {"title": "Dapper"},
     "order_status": {"order": "A1"},
 }
 
@@ -54,7 +55,7 @@ EXPECTED = {
     "files": "south,140",
     "fallback": "Name a river",
     "streaming": "50 tokens",
-    "nested_agents": "How long is the Tagus?\n$0.0003 in all",
+    "nested_agents": "How long is the Tagus?\n$0.0007 in all",
     "mcp_tools": "Seen 3: 12",
     "middleware": "turn 1: 150 tokens\nSeen 3: Which river",
     "chat": "only pretends",

@@ -1,7 +1,7 @@
 """A shop's support chat: a React page, and the agent behind it. Run `make web`, and open http://localhost:8000.
 
 The models are scripted, so it needs no key. For real ones, give the agent a list such as
-["openai:gpt-4.1-mini", "anthropic:claude-haiku-4-5"].
+["openai:gpt-5.4-mini", "anthropic:claude-haiku-4-5"].
 """
 
 from pathlib import Path
