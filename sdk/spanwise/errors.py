@@ -1,19 +1,21 @@
 """Exceptions.
 
-AgentError            a run ended without an answer
-  ModelError            every model failed
-    ContextOverflowError
-  MaxTurnsError
-  OutputError           no valid structured output
-  BudgetError
-  NestingError          sub-agents are nested in a way that cannot work
-  MiddlewareError       a critical hook raised
-  ApprovalError         a decision was not carried out
-  ConversationBusyError
-  RunIdError            a run_id does not fit the stored run
-ModelFailure          one attempt failed; a Model raises it
-ToolError             a tool's deliberate message
-ScriptError           a test's script or recording does not match the run
+Those that end a run share a base:
+
+    AgentError            a run ended without an answer
+      ModelError            every model failed
+        ContextOverflowError
+      MaxTurnsError
+      OutputError           no valid structured output
+      BudgetError
+      NestingError          sub-agents are nested in a way that cannot work
+      MiddlewareError       a critical hook raised
+      ApprovalError         a decision was not carried out
+      ConversationBusyError
+      RunIdError            a run_id does not fit the stored run
+    ModelFailure          one attempt failed; a Model raises it
+    ToolError             a tool's deliberate message
+    ScriptError           a test's script or recording does not match the run
 """
 
 import importlib

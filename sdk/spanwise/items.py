@@ -19,6 +19,10 @@ from spanwise.item_ids import new_item_id
 CallStatus = Literal["proposed", "waiting", "running", "done"]
 WaitsFor = Literal["approval", "result"]
 
+# The files that every model takes: these as they are, and those below as text.
+IMAGES_AND_PDF = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+TEXT_TYPES = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|csv|toml|sql|javascript|x-ndjson|jsonl|x-sh)")
+
 # Python's own table lacks these on some versions, and a slim container has no system table to add them.
 _MIME_TYPES = {
     ".webp": "image/webp",

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from spanwise.errors import ModelFailure
-from spanwise.items import File, FileItem, inline_bytes, media_type
+from spanwise.items import IMAGES_AND_PDF, TEXT_TYPES, File, FileItem, inline_bytes, media_type
 from spanwise.models.downloads import download
-
-IMAGES_AND_PDF = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
-_TEXT = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|csv|toml|sql|javascript|x-ndjson|jsonl|x-sh)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class FilePolicy:
 
     async def prepare(self, file: FileItem, cache: dict[Any, Any]) -> str | WireFile:
         kind = media_type(file.kind).replace("image/jpg", "image/jpeg")
-        is_text = bool(_TEXT.fullmatch(kind))
+        is_text = bool(TEXT_TYPES.fullmatch(kind))
         if not is_text and not kind.startswith(self.accepted):
             raise ModelFailure("unsupported_file", f"This model cannot take {kind}.")
         family = kind.partition("/")[0]

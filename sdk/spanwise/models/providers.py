@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from spanwise.models.files import IMAGES_AND_PDF
+from spanwise.items import IMAGES_AND_PDF
 
 CHAT_FILES = (*IMAGES_AND_PDF, "audio/wav", "audio/x-wav", "audio/mpeg")
 _GEMINI_FILES = ("image/", "audio/", "video/", "application/pdf")

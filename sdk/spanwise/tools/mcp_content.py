@@ -8,13 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from spanwise.errors import ToolError
-from spanwise.items import File, media_type, to_json
+from spanwise.items import IMAGES_AND_PDF, TEXT_TYPES, File, media_type, to_json
 
 logger = logging.getLogger("spanwise.tools")
-
-# What every model takes. A run cannot choose what a server returns, so any other file must not reach a request.
-_FILE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
-_TEXT_TYPES = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|csv|toml|sql|javascript|x-ndjson|jsonl|x-sh)")
 
 
 def usable_tools(listed: list[Any]) -> list[dict[str, Any]]:
@@ -84,9 +80,10 @@ def _file(encoded: str, stated_type: str, uri: object, allow_file: bool) -> str 
         data = base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
         return f"[The tool returned a file ({name}{kind}) that is not valid base64.]"
-    if data and allow_file and kind in _FILE_TYPES:
+    # A run cannot choose what a server returns, so a file that some model would refuse must not reach a request.
+    if data and allow_file and kind in IMAGES_AND_PDF:
         return File.from_bytes(data, kind)
-    if _TEXT_TYPES.fullmatch(kind):
+    if TEXT_TYPES.fullmatch(kind):
         charset = re.search(r'charset="?([\w-]+)', stated_type, re.IGNORECASE)
         with suppress(ValueError, LookupError):
             return data.decode(charset[1] if charset else "utf-8-sig")
