@@ -224,7 +224,7 @@ def one_run_on_a_conversation(turns):
 @case("call", 100, 1000)
 def mcp_calls(calls):
     configure_tracing()
-    server = spanwise.McpTools(command=[sys.executable, str(ROOT / "tests/apps/mcp_server.py")])
+    server = spanwise.McpTools(command=[sys.executable, str(ROOT / "tests/tools/mcp_stdio_server.py")])
     steps = [*[call("echo", text="hi")] * calls, "Done."]
     holder = agent(tools=[server])
     with asyncio.Runner() as runner:

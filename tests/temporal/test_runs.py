@@ -52,7 +52,7 @@ async def test_the_same_agent_runs_unchanged_and_temporal_sees_no_content(site, 
         ScriptedModel([call("whose"), Reply("private notes", usage=Usage(5, 1))]), name="helper", tools=[whose]
     )
     judge = Agent(ScriptedModel([call("final_output", words="private answer")]), name="judge", output=Verdict)
-    mcp = McpTools(command=[sys.executable, str(ROOT / "tests/apps/mcp_server.py")])
+    mcp = McpTools(command=[sys.executable, str(ROOT / "tests/tools/mcp_stdio_server.py")])
     steps = [[call("helper", input="Look."), call("echo", text="3")], call("transfer_to_judge")]
     agent = site.agent(steps, tools=[helper.as_tool(), mcp], handoffs=[judge], deps_type=dict)
     with with_trace("another span, current as the worker starts"):

@@ -12,10 +12,10 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from tests.apps.test_mcp import COMMAND
 from tests.support.checks import read_spans, run_python
 from tests.support.server import eventually, free_port
 from tests.support.wire import Answer
+from tests.tools.test_mcp import COMMAND
 
 USERS = 40
 

@@ -28,12 +28,12 @@ from spanwise import (
 )
 from spanwise.testing import ScriptedModel, ScriptError, call, replay
 from spanwise.tracing.directory import DirectoryProcessor
-from tests.apps.test_mcp import COMMAND
 from tests.models.routes import make_model
 from tests.release.agents import add
 from tests.release.test_stored_samples import SAMPLES
 from tests.support.checks import agent_trace, read_spans, results, run_python
 from tests.support.server import Status
+from tests.tools.test_mcp import COMMAND
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ async def test_another_sdks_trace_replays(name, shared_data, tmp_path):
 
 
 async def test_a_version_1_fixture_opens_however_it_was_saved(tmp_path):
-    fixture = json.loads((Path(__file__).parent / "data/replay-v1.json").read_text())
+    fixture = json.loads((Path(__file__).parent / "replay-v1.json").read_text())
     (path := tmp_path / "run.json").write_text(json.dumps(fixture, indent=4), encoding="utf-8-sig", newline="\r\n")
     with replay(path):
         assert (await shop().run("Tea, please.")).output == "Sold for 5."

@@ -238,7 +238,7 @@ async def test_a_failed_save_fails_the_run_before_a_tool_runs():
 )
 async def test_a_version_1_conversation_opens(edit):
     store = MemoryStore()
-    await store.write("conversations/c.jsonl", edit((Path(__file__).parent / "data/conversation-v1.jsonl").read_text()))
+    await store.write("conversations/c.jsonl", edit((Path(__file__).parent / "conversation-v1.jsonl").read_text()))
     conversations = Conversation(store)
     await counting_agent(conversations).run("More.", conversation_id="c")
     contents = [item.content for item in await conversations.load("c")]

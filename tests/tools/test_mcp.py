@@ -10,7 +10,7 @@ from spanwise.testing import ScriptedModel, call
 from tests.support.checks import results, run_python
 from tests.support.server import free_port
 
-COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_stdio_server.py"))]
 
 
 @pytest.fixture(params=["stdio", "http"])
