@@ -62,7 +62,7 @@ class Record:
             # An attempt that took its input back has left only its counters.
             self.same_run = self.progress[None].began_after is not None
 
-    def hold_back(self, error: AgentError) -> None:
+    def fail_after_turn(self, error: AgentError) -> None:
         self.setback = self.setback or error
 
     def begin(self, saves: Sequence[Save]) -> None:

@@ -122,7 +122,7 @@ class _OpenCall:
         except _Refused as refused:
             refusal = ApprovalError(f"The decision on {self.id!r} was not carried out. {refused}")
             refusal.__cause__ = refused.__cause__
-            self._run.record.hold_back(refusal)
+            self._run.record.fail_after_turn(refusal)
             return None
 
     async def _may_use(self, tool: Callee) -> bool:
@@ -241,7 +241,7 @@ class _OpenCall:
                 span.fail(value)
                 setback = AgentError(f"{call.name} failed with {type(value).__name__}. Its calls keep waiting.")
                 setback.__cause__ = value
-                run.record.hold_back(setback)
+                run.record.fail_after_turn(setback)
                 return None
             if isinstance(value, Paused):
                 span.paused()
