@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 PAGE := examples/web/public/page.js
 CLIENTS := tests/service/clients/node_modules/.ready
 
-.PHONY: demo web test test-integration lint bench pins
+.PHONY: demo web test test-integration lint docs bench pins
 
 demo: $(READY)
 	$(BIN)/spanwise demo
@@ -17,7 +17,7 @@ web: $(READY) $(PAGE)
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
-# Tests skip, with a reason, unless llama-server, jaeger-all-in-one, otel-tui, redis-server and chromium are on PATH.
+# A test skips, with a reason, unless its program is on PATH. docs/architecture.md lists them.
 test-integration: $(READY) $(PAGE) $(CLIENTS)
 	$(BIN)/pip install -q -c constraints.txt -e ".[test-model]"
 	$(BIN)/pytest -q -rs -m integration
@@ -27,6 +27,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(READY)
+	$(BIN)/sphinx-build -q --fresh-env --fail-on-warning docs .cache/site
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.race
