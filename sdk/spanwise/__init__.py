@@ -66,7 +66,15 @@ from spanwise.tools import (
     tool,
     web_search,
 )
-from spanwise.tracing import TraceEvent, configure_tracing, flush_tracing, new_trace, register_global_tracer, with_trace
+from spanwise.tracing import (
+    TraceEvent,
+    configure_tracing,
+    flush_tracing,
+    new_trace,
+    record_score,
+    register_global_tracer,
+    with_trace,
+)
 from spanwise.usage import Usage
 
 __all__ = [
@@ -139,6 +147,7 @@ __all__ = [
     "load_history",
     "new_trace",
     "provider_tool",
+    "record_score",
     "register_global_tracer",
     "task_tools",
     "tool",

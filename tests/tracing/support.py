@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import grpc
 from aiohttp import web
 from google.rpc import error_details_pb2, status_pb2
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2, logs_service_pb2_grpc
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
@@ -86,6 +87,7 @@ class Receiver:
     default: Answer = field(default_factory=Answer)
     max_bytes: int = 4_194_304
     spans: list = field(default_factory=list)
+    logs: list = field(default_factory=list)
     # For each span's id: its resource and scope.
     sources: dict = field(default_factory=dict)
     seen: dict = field(default_factory=dict)
@@ -98,6 +100,8 @@ class Receiver:
     def take(self, request):
         self.request_times.append(time.monotonic())
         answer = self.answers.popleft() if self.answers else self.default
+        if isinstance(request, logs_service_pb2.ExportLogsServiceRequest):
+            return answer, self.take_logs(request, answer)
         response = trace_service_pb2.ExportTraceServiceResponse()
         if answer.status is None:
             spans = []
@@ -113,16 +117,25 @@ class Receiver:
                 response.partial_success.error_message = "too old\x1b[2J"
         return answer, response
 
+    def take_logs(self, request, answer):
+        if answer.status is None:
+            scopes = (scope for resource in request.resource_logs for scope in resource.scope_logs)
+            self.logs += [record for scope in scopes for record in scope.log_records][answer.rejected :]
+        return logs_service_pb2.ExportLogsServiceResponse(partial_success={"rejected_log_records": answer.rejected})
+
     async def over_http(self, request):
         self.seen.update({name.lower(): value for name, value in request.headers.items()})
         body = await request.read()
         if request.path == "/v1/metrics":
             self.seen["metrics"] = ExportMetricsServiceRequest.FromString(body)
             return web.Response()
-        assert request.path == "/v1/traces"
+        kind = {
+            "/v1/traces": trace_service_pb2.ExportTraceServiceRequest,
+            "/v1/logs": logs_service_pb2.ExportLogsServiceRequest,
+        }[request.path]
         if len(body) > self.max_bytes:
             return web.Response(status=413)
-        answer, response = self.take(trace_service_pb2.ExportTraceServiceRequest.FromString(body))
+        answer, response = self.take(kind.FromString(body))
         await asyncio.sleep(answer.delay)
         if answer.status:
             response = status_pb2.Status(message="not now")
@@ -158,6 +171,7 @@ def receiving(protocol="http/protobuf", **options):
         return
     server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", receiver.max_bytes)])
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, server)
+    logs_service_pb2_grpc.add_LogsServiceServicer_to_server(receiver, server)
     receiver.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     try:

@@ -5,6 +5,7 @@ from spanwise.tracing.custom import TraceHandle, continue_trace, new_trace, with
 from spanwise.tracing.flushing import flush_tracing
 from spanwise.tracing.plain_tracer import TraceEvent
 from spanwise.tracing.register import register_global_tracer
+from spanwise.tracing.scores import record_score
 
 __all__ = [
     "TraceEvent",
@@ -13,6 +14,7 @@ __all__ = [
     "continue_trace",
     "flush_tracing",
     "new_trace",
+    "record_score",
     "register_global_tracer",
     "with_trace",
 ]

@@ -68,6 +68,16 @@ def configure_tracing(
             content.settings.capture = capture_content
 
 
+def configured_endpoint() -> str | None:
+    return _configured.endpoint
+
+
+def default_directory() -> Path:
+    """Fixed when it is first asked for, so that a later change of the working directory does not move it."""
+    _configured.default_directory = _configured.default_directory or Path(DEFAULT_DIRECTORY).absolute()
+    return _configured.default_directory
+
+
 def _check_arguments(service_name: object, otlp_endpoint: object, capture_content: object, redact: object) -> None:
     if not isinstance(service_name, str | None) or not isinstance(otlp_endpoint, str | None):
         raise TypeError("service_name and otlp_endpoint must be strings.")
@@ -90,8 +100,7 @@ def _route_spans(service_name: str | None, endpoint: str | None, folder: Path | 
     provider = application_provider()
     # An application's provider already follows the variables, and exporting again would double every span.
     follow_variables = provider is None or provider is _configured.provider
-    _configured.default_directory = _configured.default_directory or Path(DEFAULT_DIRECTORY).absolute()
-    targets = standard_setup.choose_targets(endpoint, folder, _configured.default_directory, follow_variables)
+    targets = standard_setup.choose_targets(endpoint, folder, default_directory(), follow_variables)
     if provider is None:
         _configured.provider = standard_setup.install_providers(service_name, endpoint)
     elif service_name and hasattr(provider, "resource"):

@@ -27,7 +27,7 @@ from spanwise.items import (
     parse_object,
     to_json,
 )
-from spanwise.tracing.provider import logger
+from spanwise.tracing.provider import Diversion, logger
 
 FULL_BYTES = 1_000_000
 PREVIEW_BYTES = 4_000
@@ -47,7 +47,9 @@ class Settings:
 settings = Settings()
 
 
-def capturing() -> bool:
+def capturing(diversion: Diversion | None) -> bool:
+    if diversion:
+        return True
     if settings.capture is not None:
         return settings.capture
     return _variable_asks(os.environ.get(_CAPTURE_VARIABLE, ""))

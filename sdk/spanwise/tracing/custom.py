@@ -37,7 +37,7 @@ class TraceHandle:
     def log(self, message: str, /, **attributes: Any) -> None:
         """Add an instant child span, named by `message`."""
         fields = {**user_attributes(attributes), "spanwise.type": "log"}
-        Span(encodable(message), fields, parent=self._span.as_parent()).end()
+        Span(encodable(message), fields, parent=self._span.as_parent(), part_of=self._span).end()
 
     def end(self, error: BaseException | None = None) -> None:
         if error is not None:

@@ -1,13 +1,16 @@
 """Where a queue sends its spans, and the ways in which that can fail."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.sdk.trace.export import SpanExporter
 
 _FAILURES_BEFORE_REFUSAL = 5
+
+# What a destination takes. A score travels as a span of no length, and is encoded as a log record.
+Cargo = Literal["spans", "scores"]
 
 
 class Unavailable(Exception):
@@ -34,6 +37,7 @@ class Destination:
     """Takes batches of spans, one at a time, on its queue's thread."""
 
     name: str
+    cargo: Cargo = "spans"
     max_batch_spans = 1_000
 
     def send(self, spans: Sequence["ReadableSpan"]) -> None:

@@ -1,4 +1,4 @@
-"""The trace directory: finished spans, and spans that are still open. docs/trace-format.md has the format."""
+"""The trace directory: finished spans, spans that are still open, and scores. docs/trace-format.md has the format."""
 
 import os
 import re
@@ -11,25 +11,26 @@ from pathlib import Path
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 
-from spanwise.tracing.destination import Destination, Unavailable
+from spanwise.tracing.destination import Cargo, Destination, Unavailable
 from spanwise.tracing.export_queue import ExportQueue, is_exported
-from spanwise.tracing.otlp_json import encode_line
+from spanwise.tracing.otlp_json import encode_line, encode_scores_line
 
 MAX_FILE_BYTES = 16_000_000
 MAX_DIRECTORY_BYTES = 512_000_000
 UNFINISHED_AFTER_NS = 500_000_000
 _SPANS_PER_LINE = 200
-_OUR_FILE = re.compile(r"\d{8}T\d{6}-\d+-[0-9a-f]{8}\.(otlp|unfinished)\.jsonl")
+_OUR_FILE = re.compile(r"\d{8}T\d{6}-\d+-[0-9a-f]{8}\.(otlp|unfinished|scores)\.jsonl")
 
 
-def _prepare(folder: Path) -> None:
+def prepare_folder(folder: Path) -> None:
+    """Make a folder for traces, private to this user and hidden from git."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Not in a folder that holds other things, which it would hide from git too. A full disk can leave it empty.
     if all(path.name == ".gitignore" and not path.stat().st_size for path in folder.iterdir()):
         (folder / ".gitignore").write_text("*\n")
 
 
-class _SpanFile:
+class TraceFile:
     """A file that only this process appends to. It is opened for each write, so deleting it does no harm."""
 
     def __init__(self, directory: Path, suffix: str) -> None:
@@ -37,14 +38,13 @@ class _SpanFile:
         self.path = directory / f"{started}-{os.getpid()}-{os.urandom(4).hex()}.{suffix}.jsonl"
         self.size = 0
 
-    def append(self, spans: Sequence[ReadableSpan]) -> None:
+    def append(self, line: bytes) -> None:
         """Write one line, whole or not at all, so that it can be written again."""
-        line = encode_line(spans)
         try:
             self.size = self.path.stat().st_size
         except FileNotFoundError:
             self.size = 0
-            _prepare(self.path.parent)
+            prepare_folder(self.path.parent)
         try:
             with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(line)
@@ -55,23 +55,24 @@ class _SpanFile:
         self.size += len(line)
 
 
-class _FinishedSpans(Destination):
+class DirectoryDestination(Destination):
     max_batch_spans = _SPANS_PER_LINE
 
-    def __init__(self, directory: Path) -> None:
-        self.name = str(directory)
+    def __init__(self, directory: Path, cargo: Cargo) -> None:
+        self.name, self.cargo = str(directory), cargo
         self._directory = directory
-        self._file: _SpanFile | None = None
+        self._file: TraceFile | None = None
 
     def after_fork(self) -> None:
         self._file = None
 
     def send(self, spans: Sequence[ReadableSpan]) -> None:
+        holds_spans = self.cargo == "spans"
         try:
             if self._file is None or self._file.size > MAX_FILE_BYTES:
-                self._file = _SpanFile(self._directory, "otlp")
+                self._file = TraceFile(self._directory, "otlp" if holds_spans else "scores")
                 self._delete_oldest()
-            self._file.append(spans)
+            self._file.append(encode_line(spans) if holds_spans else encode_scores_line(spans))
         except OSError as error:
             raise Unavailable(error.strerror or str(error)) from None
 
@@ -93,15 +94,15 @@ class DirectoryProcessor(ExportQueue):
     """Writes spans to a trace directory, including those that stay open for long."""
 
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        super().__init__(_FinishedSpans(directory))
+        self.directory = directory
+        super().__init__(DirectoryDestination(directory, "spans"))
 
     def _reset(self) -> None:
         super()._reset()
         # Weak, so that a span which its owner forgot to end is not kept for ever.
         self._open: dict[int, weakref.ref[Span]] = {}
         self._written: set[int] = set()
-        self._file: _SpanFile | None = None
+        self._file: TraceFile | None = None
         self._min_age = UNFINISHED_AFTER_NS
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
@@ -138,8 +139,8 @@ class DirectoryProcessor(ExportQueue):
         new = [span for span_id, span in spans.items() if span_id not in self._written and not span.end_time]
         try:
             for start in range(0, len(new), _SPANS_PER_LINE):
-                self._file = self._file or _SpanFile(self._directory, "unfinished")
-                self._file.append(new[start : start + _SPANS_PER_LINE])
+                self._file = self._file or TraceFile(self.directory, "unfinished")
+                self._file.append(encode_line(new[start : start + _SPANS_PER_LINE]))
             if self._file:
                 os.utime(self._file.path)
                 self._written.update(spans)

@@ -14,9 +14,9 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _COMMANDS_FOLDER = os.path.join(_OUR_FOLDER, "commands", "")
 
 
-def describe_exception(error: BaseException) -> dict[str, str]:
+def describe_exception(error: BaseException, capture: bool) -> dict[str, str]:
     """The attributes of an `exception` event."""
-    quoted = content.capturing() and content.guarded(lambda redact: _quote(error, redact))
+    quoted = capture and content.guarded(lambda redact: _quote(error, redact))
     return {"exception.type": type(error).__name__, **(quoted or {"exception.stacktrace": _frames_only(error)})}
 
 

@@ -59,7 +59,7 @@ class ExportQueue:
         self._batches: deque[_Batch] = deque()
         self._unsent_spans = self._unsent_bytes = self._reported_unsent = 0
         self._rounds_started = self._last_full_round = 0
-        self._losses = LossReport(self.destination.name)
+        self._losses = LossReport(self.destination.name, self.destination.cargo)
         # Why the destination is taking nothing, or None while it is well.
         self._outage: str | None = None
         self._backoff = self._backoff_ends = self._retry_after_ends = self._last_progress = 0.0
@@ -80,8 +80,10 @@ class ExportQueue:
             self._start_thread()
 
     def on_end(self, span: "ReadableSpan") -> None:
-        if not is_exported(span):
-            return
+        if self.destination.cargo == "spans" and is_exported(span):
+            self.put(span)
+
+    def put(self, span: "ReadableSpan") -> None:
         if self._thread is None:
             self._start_thread()
         size = _estimate_bytes(span)

@@ -59,6 +59,13 @@ def span_ended(span: OpenSpan) -> None:
         _flush_if_idle(span.otel)
 
 
+def score_recorded() -> None:
+    """Arrange for a queued score to be sent, however this process ends."""
+    prepare_for_exit()
+    if _may_stop_unannounced():
+        _flush_if_idle(None)
+
+
 def _may_stop_unannounced() -> bool:
     """Whether the process can be frozen, or end with no exit handler, as soon as a run returns."""
     return _skips_exit_handlers or is_serverless()
@@ -137,11 +144,10 @@ def _at_exit() -> None:
     if _sigterm.is_terminating:
         # The signal came first, so it gives the exit status.
         time.sleep(LONGEST_EXIT_WAIT)
-    if not dispatcher.processors:
-        return
-    _cancel_open_spans()
-    flushing.shut_down_processors()
-    # An exit handler that runs after this one may still start a run.
+    if dispatcher.processors:
+        _cancel_open_spans()
+        flushing.shut_down_processors()
+    # An exit handler that runs after this one may still start a run, or record a score.
     _skips_exit_handlers = True
 
 

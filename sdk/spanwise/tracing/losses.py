@@ -15,8 +15,8 @@ logger = logging.getLogger("spanwise.tracing")
 class LossReport:
     """The trouble that one destination has had since the last warning about it."""
 
-    def __init__(self, destination: str) -> None:
-        self._destination = destination
+    def __init__(self, destination: str, cargo: str) -> None:
+        self._destination, self._cargo = destination, cargo
         self._lock = threading.RLock()
         self._dropped: Counter[str] = Counter()
         self._trouble_began: float | None = None
@@ -40,12 +40,12 @@ class LossReport:
         self.warn_of_dropped()
         self._quiet_until = now + REPORT_EVERY
         if outage and waiting:
-            logger.warning("spanwise is holding %d spans for %s: %s", waiting, self._destination, outage)
+            logger.warning("spanwise is holding %d %s for %s: %s", waiting, self._cargo, self._destination, outage)
 
     def warn_of_dropped(self) -> None:
         """Warn now of the spans that no warning has counted yet."""
         with self._lock:
             dropped, self._dropped, self._quiet_until = self._dropped, Counter(), 0.0
         if dropped:
-            causes = "; ".join(dropped)
-            logger.warning("spanwise dropped %d spans bound for %s: %s", dropped.total(), self._destination, causes)
+            count, causes = dropped.total(), "; ".join(dropped)
+            logger.warning("spanwise dropped %d %s bound for %s: %s", count, self._cargo, self._destination, causes)

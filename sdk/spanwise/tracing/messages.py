@@ -46,7 +46,9 @@ class MessageLog:
             "spanwise.message.type": item_type,
             "spanwise.message.origin": origin,
         }
-        return Span(f"message {item_type}", attributes, parent=parent.as_parent(), start_time=start_time)
+        return Span(
+            f"message {item_type}", attributes, parent=parent.as_parent(), start_time=start_time, part_of=parent
+        )
 
     def finish(self, span: Span | None, item: Item, *, end_time: int | None = None, discarded: bool = False) -> None:
         """End the item's span."""

@@ -7,11 +7,11 @@ only part of a batch.
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from spanwise.tracing import variables
-from spanwise.tracing.destination import Refused
+from spanwise.tracing.destination import Cargo, Refused
 
 CONNECT_TIMEOUT = 10.0
 # Long, because a stalled receiver still handles a request that we gave up on, and would get its spans twice.
@@ -19,13 +19,14 @@ ANSWER_TIMEOUT = 300.0
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+) *=(.*)", re.ASCII)
 
-Signal = Literal["traces", "metrics"]
+Signal = Literal["traces", "metrics", "logs"]
 
 
 @dataclass(frozen=True)
 class OtlpSettings:
     """How to reach a receiver. The three certificate fields are paths."""
 
+    signal: Signal
     uses_grpc: bool
     endpoint: str = field(repr=False)
     headers: dict[str, str] = field(repr=False, hash=False)
@@ -35,6 +36,10 @@ class OtlpSettings:
     certificate: str | None
     client_certificate: str | None
     client_key: str | None
+
+    @property
+    def cargo(self) -> Cargo:
+        return "scores" if self.signal == "logs" else "spans"
 
     @property
     def name(self) -> str:
@@ -61,6 +66,7 @@ def read_settings(signal: Signal, endpoint: str | None) -> OtlpSettings:
     if not uses_grpc and source != f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT":
         url = url._replace(path=f"{url.path.rstrip('/').removesuffix('/v1/traces')}/v1/{signal}")
     return OtlpSettings(
+        signal=signal,
         uses_grpc=uses_grpc,
         endpoint=address if uses_grpc and address else url.geturl(),
         headers=_headers(variable(signal, "HEADERS")),
@@ -107,6 +113,8 @@ def quote(words: str | None) -> str:
     return f" {words[:300]!r}" if words else ""
 
 
-def check_partial_success(rejected_spans: int, error_message: str) -> None:
-    if rejected_spans > 0:
-        raise Refused(f"the receiver rejected them{quote(error_message)}", rejected_spans)
+def check_partial_success(answer: Any, cargo: Cargo) -> None:
+    partial = answer.partial_success
+    rejected = partial.rejected_spans if cargo == "spans" else partial.rejected_log_records
+    if rejected > 0:
+        raise Refused(f"the receiver rejected them{quote(partial.error_message)}", rejected)

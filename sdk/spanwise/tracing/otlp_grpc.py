@@ -1,4 +1,4 @@
-"""Sends spans as OTLP over gRPC."""
+"""Sends spans or scores as OTLP over gRPC."""
 
 import sys
 from collections.abc import Sequence
@@ -9,14 +9,12 @@ from urllib.parse import urlsplit
 import grpc
 from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 
 from spanwise.tracing.destination import Destination, Refused, TooLarge, Unavailable
 from spanwise.tracing.otlp import ANSWER_TIMEOUT, CONNECT_TIMEOUT, OtlpSettings, check_partial_success, quote
-from spanwise.tracing.otlp_protobuf import encode_request
+from spanwise.tracing.otlp_protobuf import SERVICES
 
-_METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 # OTLP forbids sending again after any other code, except a RESOURCE_EXHAUSTED that names a delay.
 _PASSING_CODES = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
 _COMPRESSIONS = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
@@ -34,7 +32,8 @@ _OPTIONS = (
 
 class GrpcDestination(Destination):
     def __init__(self, settings: OtlpSettings) -> None:
-        self.name = settings.name
+        self.name, self.cargo = settings.name, settings.cargo
+        self._service = SERVICES[self.cargo]
         self._settings = settings
         self._channel: grpc.Channel | None = None
 
@@ -42,7 +41,7 @@ class GrpcDestination(Destination):
         self._channel = None
 
     def send(self, spans: Sequence[ReadableSpan]) -> None:
-        body = encode_request(spans)
+        body = self._service.encode(spans)
         gevent_patches = sys.modules.get("gevent.monkey")
         if gevent_patches and gevent_patches.is_module_patched("threading"):
             # This thread is then a greenlet, and gRPC's wait would stop all the others.
@@ -51,13 +50,12 @@ class GrpcDestination(Destination):
             outcome = self._export(body)
         if isinstance(outcome, Exception):
             raise outcome
-        partial = ExportTraceServiceResponse.FromString(outcome).partial_success
-        check_partial_success(partial.rejected_spans, partial.error_message)
+        check_partial_success(self._service.answer.FromString(outcome), self.cargo)
 
     def _export(self, body: bytes) -> bytes | Exception:
         try:
             self._channel = self._channel or self._connect()
-            export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_METHOD)
+            export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(self._service.grpc_method)
             return export(body, timeout=self._settings.timeout, metadata=tuple(self._settings.headers.items()))
         except OSError as error:
             return Unavailable(f"{type(error).__name__}: {error}")

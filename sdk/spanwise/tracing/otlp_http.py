@@ -1,4 +1,4 @@
-"""Sends spans as OTLP over HTTP."""
+"""Sends spans or scores as OTLP over HTTP."""
 
 import gzip
 import socket
@@ -13,13 +13,12 @@ import requests
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 from requests.adapters import HTTPAdapter
 
 from spanwise.tracing.destination import Destination, Refused, TooLarge, Unavailable
 from spanwise.tracing.otlp import CONNECT_TIMEOUT, OtlpSettings, check_partial_success, quote
-from spanwise.tracing.otlp_protobuf import encode_request
+from spanwise.tracing.otlp_protobuf import SERVICES
 
 # OTLP forbids sending again after any other status.
 _PASSING_STATUSES = (429, 502, 503, 504)
@@ -28,7 +27,7 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "def
 
 class HttpDestination(Destination):
     def __init__(self, settings: OtlpSettings) -> None:
-        self.name = settings.name
+        self.name, self.cargo = settings.name, settings.cargo
         self._settings = settings
         self._headers = {"content-type": "application/x-protobuf", **settings.headers}
         if settings.compression in _COMPRESSORS:
@@ -40,14 +39,15 @@ class HttpDestination(Destination):
         self._session = None
 
     def send(self, spans: Sequence[ReadableSpan]) -> None:
-        response = self._post(encode_request(spans))
+        service = SERVICES[self.cargo]
+        response = self._post(service.encode(spans))
         if response.status_code // 100 != 2:
             raise _failure(response)
         if "html" in response.headers.get("content-type", "") and response.content.lstrip().startswith(b"<"):
             raise Refused("it answered with a web page, so it is no OTLP receiver")
-        answer = ExportTraceServiceResponse()
+        answer = service.answer()
         _parse(response, answer)
-        check_partial_success(answer.partial_success.rejected_spans, answer.partial_success.error_message)
+        check_partial_success(answer, self.cargo)
 
     def _post(self, body: bytes) -> requests.Response:
         settings = self._settings

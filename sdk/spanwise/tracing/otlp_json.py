@@ -1,4 +1,4 @@
-"""Spans as a line of OTLP JSON. OTel's own JSON file exporter does not install beside the current SDK."""
+"""Spans or scores as a line of OTLP JSON. OTel's own JSON file exporter does not install beside the current SDK."""
 
 import base64
 import json
@@ -10,6 +10,7 @@ import msgspec
 from opentelemetry.sdk.trace import ReadableSpan
 
 from spanwise.tracing.export_queue import attributes_of
+from spanwise.tracing.provider import SCOPE
 
 
 def group_by_source(spans: Sequence[ReadableSpan]) -> list[list[ReadableSpan]]:
@@ -21,7 +22,14 @@ def group_by_source(spans: Sequence[ReadableSpan]) -> list[list[ReadableSpan]]:
 
 
 def encode_line(spans: Sequence[ReadableSpan]) -> bytes:
-    request = {"resourceSpans": [_group(group) for group in group_by_source(spans)]}
+    return _line({"resourceSpans": [_group(group) for group in group_by_source(spans)]})
+
+
+def encode_scores_line(scores: Sequence[ReadableSpan]) -> bytes:
+    return _line({"resourceLogs": [_score_group(group) for group in group_by_source(scores)]})
+
+
+def _line(request: dict[str, Any]) -> bytes:
     try:
         return msgspec.json.encode(request) + b"\n"
     except (TypeError, UnicodeEncodeError):
@@ -40,6 +48,21 @@ def _group(spans: list[ReadableSpan]) -> dict[str, Any]:
             }
         ],
     }
+
+
+def _score_group(scores: list[ReadableSpan]) -> dict[str, Any]:
+    return {
+        "resource": {"attributes": _attributes(scores[0].resource.attributes)},
+        "scopeLogs": [{"scope": {"name": SCOPE}, "logRecords": [_log_record(score) for score in scores]}],
+    }
+
+
+def _log_record(score: ReadableSpan) -> dict[str, Any]:
+    encoded = _ids(score.context)
+    if not score.context.span_id:
+        del encoded["spanId"]
+    encoded["timeUnixNano"] = encoded["observedTimeUnixNano"] = str(score.start_time)
+    return encoded | {"eventName": score.name, "attributes": _attributes(score.attributes)}
 
 
 def _ids(context: Any) -> dict[str, Any]:

@@ -1,17 +1,23 @@
-"""Spans as the body of an OTLP request. OTel's own encoder gives the same message, in over twice the time."""
+"""Spans and scores as OTLP requests. OTel's own encoder gives the same message, in over twice the time."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest, ExportLogsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext
 
 from spanwise.items import encodable
+from spanwise.tracing.destination import Cargo
 from spanwise.tracing.export_queue import attributes_of
 from spanwise.tracing.otlp_json import group_by_source
+from spanwise.tracing.provider import SCOPE
 
 
 def encode_request(spans: Sequence[ReadableSpan]) -> bytes:
@@ -27,6 +33,37 @@ def encode_request(spans: Sequence[ReadableSpan]) -> bytes:
         for span in group:
             _fill_span(scope_spans.spans.add(), span)
     return request.SerializeToString()
+
+
+def _encode_scores(scores: Sequence[ReadableSpan]) -> bytes:
+    request = ExportLogsServiceRequest()
+    for group in group_by_source(scores):
+        resource_logs = request.resource_logs.add()
+        _add_attributes(resource_logs.resource.attributes, group[0].resource.attributes)
+        scope_logs = resource_logs.scope_logs.add(scope={"name": SCOPE})
+        for score in group:
+            record = scope_logs.log_records.add(event_name=score.name, trace_id=score.context.trace_id.to_bytes(16))
+            record.time_unix_nano = record.observed_time_unix_nano = score.start_time or 0
+            if score.context.span_id:
+                record.span_id = score.context.span_id.to_bytes(8)
+            _add_attributes(record.attributes, score.attributes)
+    return request.SerializeToString()
+
+
+class OtlpService(NamedTuple):
+    grpc_method: str
+    encode: Callable[[Sequence[ReadableSpan]], bytes]
+    answer: Any
+
+
+SERVICES: dict[Cargo, OtlpService] = {
+    "spans": OtlpService(
+        "/opentelemetry.proto.collector.trace.v1.TraceService/Export", encode_request, ExportTraceServiceResponse
+    ),
+    "scores": OtlpService(
+        "/opentelemetry.proto.collector.logs.v1.LogsService/Export", _encode_scores, ExportLogsServiceResponse
+    ),
+}
 
 
 def _fill_span(message: trace_pb2.Span, span: ReadableSpan) -> None:

@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 from opentelemetry import trace
@@ -13,10 +14,21 @@ from opentelemetry.context import Context
 from spanwise.tracing.export_queue import ExportQueue, send_or_report
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import Span, TracerProvider
+    from opentelemetry.sdk.trace import ReadableSpan, Span, TracerProvider
 
 SCOPE = "spanwise"
 logger = logging.getLogger("spanwise.tracing")
+
+
+class Diversion(NamedTuple):
+    """Takes spans and scores, with their content, in place of all that the application has set up."""
+
+    tracer: trace.Tracer
+    add_score: Callable[["ReadableSpan"], None]
+
+
+# Set while an evaluation runs a case or a scorer. Tasks, sub-agents and tools' threads inherit it.
+current_diversion: ContextVar[Diversion | None] = ContextVar("spanwise_diversion", default=None)
 
 
 class Dispatcher:
@@ -44,6 +56,11 @@ class Dispatcher:
 
     def remove(self, processor: object) -> None:
         self.replace([processor], [])
+
+    def takes_spans(self) -> bool:
+        """False if its processors only carry scores, or wait for others' spans."""
+        takers = (one for one in self.processors if hasattr(one, "on_end"))
+        return any(not isinstance(one, ExportQueue) or one.destination.cargo == "spans" for one in takers)
 
     def queues(self) -> list[ExportQueue]:
         return [processor for processor in self.processors if isinstance(processor, ExportQueue)]
@@ -91,7 +108,7 @@ class Dispatcher:
 dispatcher = Dispatcher()
 _joined: WeakSet[trace.TracerProvider] = WeakSet()
 _private: "TracerProvider | None" = None
-_resolved: tuple[trace.TracerProvider | None, bool, trace.Tracer | None] = (None, False, None)
+_resolved: tuple[trace.TracerProvider | None, tuple[Any, ...], trace.Tracer | None] = (None, (), None)
 _resolving = threading.RLock()
 
 
@@ -103,10 +120,10 @@ def application_provider() -> trace.TracerProvider | None:
 def current_tracer() -> trace.Tracer | None:
     """None when spans would go nowhere. The application may set its provider at any time, so ask for each span."""
     global _resolved
-    provider, wanted = trace.get_tracer_provider(), bool(dispatcher.processors)
-    if _resolved[0] is not provider or _resolved[1] != wanted:
+    provider, processors = trace.get_tracer_provider(), dispatcher.processors
+    if _resolved[0] is not provider or _resolved[1] is not processors:
         with _resolving:
-            _resolved = (provider, wanted, _resolve(wanted))
+            _resolved = (provider, processors, _resolve(bool(processors)))
     return _resolved[2]
 
 
@@ -114,7 +131,7 @@ def _resolve(has_processors: bool) -> trace.Tracer | None:
     global _private
     provider = application_provider()
     if provider is None:
-        if not has_processors:
+        if not dispatcher.takes_spans():
             return None
         from opentelemetry.sdk.trace import TracerProvider
 

@@ -14,7 +14,7 @@ from spanwise.items import Item, ResultItem, ToolDef, ToolUse, encodable, parse_
 from spanwise.tracing import content, metrics
 from spanwise.tracing.content import PREVIEW_BYTES
 from spanwise.tracing.messages import MessageLog
-from spanwise.tracing.provider import logger
+from spanwise.tracing.provider import current_diversion, logger
 from spanwise.tracing.span import Span, user_attributes
 from spanwise.usage import Usage
 
@@ -68,7 +68,8 @@ class AgentSpan(_MeasuredSpan):
         conversation_id: str | None,
         attributes: Mapping[str, Any],
     ) -> None:
-        capture = content.capturing()
+        diversion = current_diversion.get()
+        capture = content.capturing(diversion)
         given = user_attributes(attributes)
         self.shared = {"gen_ai.conversation.id": shown_id(conversation_id), **given, "gen_ai.agent.name": name}
         self._left_out: dict[str, int] = {}
@@ -80,9 +81,8 @@ class AgentSpan(_MeasuredSpan):
             "gen_ai.output.type": "json" if structured else "text",
             "spanwise.content_captured": capture,
         }
-        super().__init__(
-            f"invoke_agent {name}", {"gen_ai.agent.name": name}, self.shared | own, measured=metrics.has_provider()
-        )
+        measured = not diversion and metrics.has_provider()
+        super().__init__(f"invoke_agent {name}", {"gen_ai.agent.name": name}, self.shared | own, measured=measured)
         self.messages = MessageLog(self, capture and self.recording, given)
 
     def record_input(self, earlier: Sequence[Item], new: Sequence[Item]) -> list[Item]:
@@ -107,7 +107,7 @@ class AgentSpan(_MeasuredSpan):
         self.otel.set_attribute("spanwise.handoff.missing", encodable(name)[:128])
 
     def answer_sent_back(self, check: str, problem: str) -> None:
-        span = Span("answer sent back", {"spanwise.type": "custom", "spanwise.answer.check": check})
+        span = Span("answer sent back", {"spanwise.type": "custom", "spanwise.answer.check": check}, part_of=self)
         if self.messages.capture:
             text = content.guarded(lambda redact: content.redact_text(encodable(problem), redact))
             span.set_content("spanwise.answer.problem", text, PREVIEW_BYTES)
@@ -133,13 +133,13 @@ class AgentSpan(_MeasuredSpan):
             _set_output(self, [{"type": "text", "content": text}], finish_reason)
 
     def backoff(self, seconds: float) -> Span:
-        return Span("backoff", {"spanwise.type": "custom", "spanwise.backoff.seconds": seconds})
+        return Span("backoff", {"spanwise.type": "custom", "spanwise.backoff.seconds": seconds}, part_of=self)
 
     def waiting_for_slot(self, model: str) -> Span:
-        return Span("wait for slot", {"spanwise.type": "custom", "spanwise.slot.model": model})
+        return Span("wait for slot", {"spanwise.type": "custom", "spanwise.slot.model": model}, part_of=self)
 
     def hook_failed(self, hook: str, error: BaseException) -> None:
-        span = Span(f"middleware {hook}", {"spanwise.type": "custom"})
+        span = Span(f"middleware {hook}", {"spanwise.type": "custom"}, part_of=self)
         span.fail(error)
         span.end()
 
@@ -193,6 +193,7 @@ class ModelSpan(_MeasuredSpan):
             measured=agent.measured,
             kind=trace.SpanKind.CLIENT,
             parent=parent,
+            part_of=agent,
         )
 
     def describe_request(self, instructions: str | None, items: Sequence[Item], tools: Sequence[ToolDef]) -> None:
@@ -274,7 +275,7 @@ class ToolSpan(_MeasuredSpan):
             "gen_ai.tool.call.id": call.tool_use_id,
             "gen_ai.tool.description": (tool and tool.description[:1000]) or None,
         }
-        super().__init__(f"execute_tool {name}", labels, agent.shared | own, measured=agent.measured)
+        super().__init__(f"execute_tool {name}", labels, agent.shared | own, measured=agent.measured, part_of=agent)
         if self._messages.capture and self.recording:
             for part in self._messages.parts([call]):
                 self.set_content("gen_ai.tool.call.arguments", part["arguments"], PREVIEW_BYTES)

@@ -14,7 +14,7 @@ from spanwise.errors import ModelError, ModelFailure
 from spanwise.items import encodable
 from spanwise.tracing import content, lifecycle
 from spanwise.tracing.exceptions import describe_exception
-from spanwise.tracing.provider import current_tracer, logger
+from spanwise.tracing.provider import Diversion, current_diversion, current_tracer, logger
 
 # A provider does not publish its limit on an attribute's length, so we learn it from the first value that it cuts.
 _length_limits: dict[trace.Tracer | None, int] = {}
@@ -37,7 +37,11 @@ def _attribute(value: Any) -> Any:
 
 
 class Span:
-    """Used in a `with` block, it is the current span there."""
+    """Used in a `with` block, it is the current span there.
+
+    A span that is `part_of` another goes where that one goes, from whichever task or thread it is started. So content
+    that an evaluation captures cannot reach the application's exporters.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,9 @@ class Span:
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
         links: Sequence[trace.Link] = (),
         start_time: int | None = None,
+        part_of: "Span | None" = None,
     ) -> None:
+        self.diversion: Diversion | None = part_of.diversion if part_of else current_diversion.get()
         self.otel: trace.Span = trace.INVALID_SPAN
         self.error_type: str | None = None
         self._truncated: list[str] = []
@@ -56,10 +62,10 @@ class Span:
         self._tracer: trace.Tracer | None = None
         self._is_watched = False
         try:
-            self._tracer = current_tracer()
+            self._tracer = self.diversion.tracer if self.diversion else current_tracer()
             if self._tracer:
                 self.otel = self._tracer.start_span(name, parent, kind, attributes, links, start_time)
-                if lifecycle.is_watching() and self.otel.is_recording():
+                if not self.diversion and lifecycle.is_watching() and self.otel.is_recording():
                     self._is_watched = True
                     lifecycle.span_started(self, is_run=attributes.get("spanwise.type") == "agent")
         except Exception:
@@ -110,7 +116,7 @@ class Span:
         )
         if not self.recording:
             return
-        event = describe_exception(error)
+        event = describe_exception(error, content.capturing(self.diversion))
         self.otel.add_event("exception", event)
         self.otel.set_attribute("error.type", self.error_type)
         self.otel.set_status(trace.StatusCode.ERROR, event.get("exception.message"))

@@ -17,7 +17,7 @@ from spanwise.tracing.provider import dispatcher
 
 Target = Path | otlp.OtlpSettings | Literal["console"]
 
-_EXPORTERS = ("otlp", "console", "none")
+EXPORTERS = ("otlp", "console", "none")
 _ROOT_SAMPLERS = ("always_on", "always_off", "traceidratio")
 
 
@@ -27,7 +27,7 @@ def choose_targets(
     """Where spans go. Unless `follow_variables`, a variable can turn OTLP off but adds no destination."""
     targets: list[Target] = [folder] if folder else []
     if follow_variables:
-        exporters = variables.choices("OTEL_TRACES_EXPORTER", _EXPORTERS)
+        exporters = variables.choices("OTEL_TRACES_EXPORTER", EXPORTERS)
         has_endpoint = endpoint or variables.text(otlp.variable("traces", "ENDPOINT"))
         wants_otlp = "otlp" in exporters if exporters else has_endpoint
         if "console" in exporters:
@@ -95,7 +95,7 @@ def _sampler() -> sampling.Sampler:
 def _metric_exporters(endpoint: str | None) -> list[Any]:
     """None unless asked for, since trace backends such as Jaeger refuse metrics."""
     has_own_endpoint = variables.text("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT")
-    names = variables.choices("OTEL_METRICS_EXPORTER", _EXPORTERS) or (["otlp"] if has_own_endpoint else [])
+    names = variables.choices("OTEL_METRICS_EXPORTER", EXPORTERS) or (["otlp"] if has_own_endpoint else [])
     exporters: list[Any] = []
     if "console" in names:
         from opentelemetry.sdk.metrics.export import ConsoleMetricExporter
