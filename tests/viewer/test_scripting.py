@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import gzip
 import json
 import os
 
@@ -121,3 +122,12 @@ def test_a_conversation(save):
     assert quoted == ["Be brief.", "First?", "Answer 1.", "Second?", "Answer 2."]
     assert [each["input"] for each in shown(path, "--trace", "last", "--conversation")] == ["First?", "Second?"]
     run("show", path, "--conversation", status=2)
+
+
+def test_loads_reads_bytes_as_load_reads_a_file(save):
+    path = save(trip().score("good", 1).lines() + greeting(at=5).lines())
+    for data in (path.read_bytes(), gzip.compress(path.read_bytes())):
+        (held,), (read,) = agent_trace.loads(data, where="score:good"), agent_trace.load(path, where="score:good")
+        assert (held.messages, held.tool_calls, held.scores) == (read.messages, read.tool_calls, {"good": 1})
+    with pytest.raises(agent_trace.ViewerError, match="no traces"):
+        agent_trace.loads(b"")

@@ -5,6 +5,7 @@ import warnings
 
 from agent_trace.analysis.runs import Run
 from agent_trace.analysis.selection import Selection
+from agent_trace.sources.files import BytesSource
 from agent_trace.sources.loader import DEFAULT_DIRECTORY, Loader
 
 
@@ -22,9 +23,20 @@ def load(*paths: str | os.PathLike[str], where: str | None = None) -> list[Run]:
     A damaged record is skipped with a `UserWarning`, here or when its content is first read.
     """
     selection = Selection(where)
-    store = Loader([os.fspath(path) for path in paths] or [DEFAULT_DIRECTORY]).load()
+    return _runs(Loader([os.fspath(path) for path in paths] or [DEFAULT_DIRECTORY]), selection)
+
+
+def loads(data: bytes, *, where: str | None = None) -> list[Run]:
+    """`load`, for the bytes that a file would hold, such as the body of an OTLP request."""
+    loader = Loader()
+    loader.sources.append(BytesSource(data, loader.store))
+    return _runs(loader, Selection(where))
+
+
+def _runs(loader: Loader, selection: Selection) -> list[Run]:
+    store = loader.load()
     runs = [Run(trace) for trace in selection.traces(store.select(None))]
     for warning in store.warnings:
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
     store.unreadable.tell = warnings.warn
     return runs

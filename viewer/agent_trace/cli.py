@@ -12,17 +12,19 @@ from typing import Any
 import click
 
 from agent_trace import text
+from agent_trace.analysis.comparison import Comparison, RunSet
 from agent_trace.analysis.conversation import Conversations
+from agent_trace.analysis.dataset import Dataset
 from agent_trace.analysis.diff import Diff
 from agent_trace.analysis.replay import fixture
 from agent_trace.analysis.runs import Run
-from agent_trace.analysis.selection import Selection
+from agent_trace.analysis.selection import Selection, worst_first
 from agent_trace.analysis.totals import Totals
 from agent_trace.analysis.tree import Tree
 from agent_trace.nodes import Node
 from agent_trace.pages import detail, transcripts
 from agent_trace.pages.blocks import Block
-from agent_trace.reports import documents, markdown, plain
+from agent_trace.reports import comparisons, documents, markdown, plain
 from agent_trace.sources.files import TRACE_FILE
 from agent_trace.sources.loader import DEFAULT_DIRECTORY, Loader
 from agent_trace.sources.store import Store, newest_ids
@@ -30,7 +32,7 @@ from agent_trace.spans import Kind, Trace, ViewerError
 
 
 class _Trouble(click.ClickException):
-    exit_code = 2  # 1 is for `diff` to say that behaviour differs
+    exit_code = 2  # 1 is for the verdicts of `diff` and `compare`
 
 
 class _Commands(click.Group):
@@ -121,8 +123,8 @@ class _Chosen:
             return traces
         raise ViewerError("no trace matches the filter")
 
-    def brief_trees(self) -> Iterator[Tree]:
-        return map(self._selection.brief_tree, self.traces())
+    def brief_trees(self, traces: Iterable[Trace]) -> Iterator[Tree]:
+        return map(self._selection.brief_tree, traces)
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -200,16 +202,18 @@ def _can_receive(path: str) -> bool:
 @_trace_option
 @_where_option
 @_json_option
-def list_traces(as_json: bool, **options: Any) -> None:
+@click.option("--sort", metavar="FIGURE", help="Worst first, by duration, tokens, cost, score or score:NAME.")
+def list_traces(as_json: bool, sort: str | None, **options: Any) -> None:
     """Print one row for each trace, oldest first.
 
     With --json, each has the fields of `show --json`, with long texts and lists cut.
     """
     chosen = _Chosen(**options)
+    traces = chosen.traces() if sort is None else worst_first(chosen.traces(), sort)
     if as_json:
-        _print(documents.array_lines(documents.listed_run_document(Run(trace)) for trace in chosen.traces()))
+        _print(documents.array_lines(documents.listed_run_document(Run(trace)) for trace in traces))
     else:
-        _print(plain.list_lines(chosen.brief_trees()))
+        _print(plain.list_lines(chosen.brief_trees(traces)))
 
 
 @main.command()
@@ -283,7 +287,7 @@ def tree(as_json: bool, messages: bool, wrappers: bool, ids: bool, **options: An
 def stats(as_json: bool, **options: Any) -> None:
     """Print totals, and totals by agent, model and tool."""
     chosen = _Chosen(**options)
-    totals = Totals(chosen.brief_trees())
+    totals = Totals(chosen.brief_trees(chosen.traces()))
     _print(
         [text.to_json(documents.stats_document(totals, chosen.store.skipped_records))]
         if as_json
@@ -312,15 +316,36 @@ def diff(before: str, after: str, as_json: bool) -> None:
 
 
 @main.command()
+@click.argument("before", metavar="A")
+@click.argument("after", metavar="B")
+@_json_option
+def compare(before: str, after: str, as_json: bool) -> None:
+    """Compare the scores of two sets of runs, such as .evals/v1 and .evals/v2, case by case.
+
+    Exits 1 when B is worse beyond noise. Otherwise exits 2 on any trouble, missing scores included, and else 0.
+    """
+    compared = Comparison(*(RunSet(path, _load(_loader([path])).select(None)) for path in (before, after)))
+    _print([text.to_json(comparisons.document(compared))] if as_json else comparisons.lines(compared))
+    sys.exit(1 if compared.worse else 2 if compared.gaps else 0)
+
+
+@main.command()
 @_source_options
 @_trace_option
 @_where_option
-@click.option("--format", "layout", type=click.Choice(["otlp", "markdown", "html", "replay"], False), required=True)
+@click.option(
+    "--format", "layout", type=click.Choice(["otlp", "markdown", "html", "replay", "dataset"], False), required=True
+)
 def export(layout: str, **options: Any) -> None:
-    """Write traces as OTLP JSON lines, Markdown, one HTML file or a replay fixture."""
+    """Write traces as OTLP JSON lines, Markdown, one HTML file, a replay fixture, or cases to evaluate."""
     traces = _Chosen(**options).at_least_one()
     if layout == "replay":
         _print([text.to_json(fixture(Tree(_only(traces))))])
+    elif layout == "dataset":
+        dataset = Dataset(traces)
+        _print(text.to_json(case, indent=None) for case in dataset.cases())
+        for warning in dataset.warnings:
+            click.echo(f"Warning: {warning}", err=True)
     elif layout == "html":
         from agent_trace.reports.html import html_lines
 

@@ -44,6 +44,8 @@ class TraceFilter:
     def __init__(self, query: str, summaries: Summaries) -> None:
         self.query = query
         self._summaries = summaries
+        # The first score that a term names, in lower case.
+        self.score_name = ""
         self._tests = [self._signed(term) for term in _TERM.findall(query.lower())]
         self._verdicts: dict[str, tuple[int, bool]] = {}
 
@@ -118,6 +120,7 @@ class TraceFilter:
         parts = _COMPARISON.fullmatch(condition)
         name, sign, bound = parts.groups() if parts else (condition, "", "")
         number = finite(bound)
+        self.score_name = self.score_name or name
         if sign and (not name or not bound or (number is None and sign not in ("=", "!="))):
             raise ViewerError("write a score as score:NAME, score:NAME<1 or score:NAME=LABEL")
 

@@ -12,7 +12,8 @@ from agent_trace.analysis.conversation import Conversations
 from agent_trace.analysis.findings import findings, root_cause
 from agent_trace.analysis.transcript import NOTICES, answer, question, transcript
 from agent_trace.analysis.tree import Tree
-from agent_trace.dialects import content, scores
+from agent_trace.dialects import cases, content, scores
+from agent_trace.dialects.cases import Case
 from agent_trace.dialects.content import Document
 from agent_trace.dialects.items import Item
 from agent_trace.dialects.scores import Evaluation
@@ -160,6 +161,11 @@ class Run:
     def evaluations(self) -> list[Evaluation]:
         """Every score that was recorded, oldest first, with its explanation."""
         return scores.evaluations(self._trace)
+
+    @cached_property
+    def case(self) -> Case | None:
+        """The case that a spanwise evaluation ran here; None for any other trace."""
+        return cases.case_of(self._trace)
 
 
 # Runs are mostly read one after another, and holding the tree of each would take more memory than the index.

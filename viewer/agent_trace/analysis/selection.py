@@ -1,12 +1,12 @@
 """Choosing the traces that a report or a script asks for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from agent_trace.analysis.filters import TraceFilter
-from agent_trace.analysis.summaries import Summaries, brief_tree
+from agent_trace.analysis.summaries import SORT_KEYS, Summaries, brief_tree, score_order, summarise
 from agent_trace.analysis.tree import Tree
-from agent_trace.spans import Trace
+from agent_trace.spans import Trace, ViewerError
 
 
 class Selection:
@@ -29,3 +29,17 @@ class Selection:
 
     def brief_tree(self, trace: Trace) -> Tree:
         return self._tree_of(trace)
+
+
+def worst_first(traces: Iterable[Trace], figure: str) -> list[Trace]:
+    """By `duration`, `tokens`, `cost`, `score` (each trace's lowest) or `score:NAME`."""
+    column, _, name = figure.lower().partition(":")
+    if column != "score" and figure.lower() not in ("duration", "tokens", "cost"):
+        raise ViewerError(f"cannot sort by {figure!r}. Use duration, tokens, cost, score or score:NAME.")
+    summaries = {trace: summarise(brief_tree(trace), with_text=False) for trace in traces}
+    if column != "score":
+        return sorted(summaries, key=lambda trace: SORT_KEYS[column](summaries[trace]), reverse=True)
+    names = {each.name.lower() for summary in summaries.values() for each in summary.scores}
+    if name and summaries and name not in names:
+        raise ViewerError(f"no trace has the score {name!r}. They have: {', '.join(sorted(names)) or 'none'}.")
+    return sorted(summaries, key=lambda trace: score_order(summaries[trace], name))

@@ -102,8 +102,10 @@ def summarise(tree: Tree, with_text: bool) -> Summary:
     return summary
 
 
-def _lowest_score(summary: Summary) -> float:
-    return min((each.value for each in summary.scores if each.value is not None), default=math.inf)
+def score_order(summary: Summary, name: str = "", descending: bool = False) -> float:
+    """A key to sort by the score of this name, or else by the lowest. A trace without one comes last."""
+    named = (each for each in summary.scores if name in ("", each.name.lower()))
+    return min((each.value for each in named if each.value is not None), default=-math.inf if descending else math.inf)
 
 
 SORT_KEYS: dict[str, Callable[[Summary], Any]] = {
@@ -113,5 +115,5 @@ SORT_KEYS: dict[str, Callable[[Summary], Any]] = {
     "status": lambda summary: STATUSES.index(summary.status),
     "name": lambda summary: summary.name.lower(),
     "input": lambda summary: (summary.input or "").lower(),
-    "scores": _lowest_score,
+    "scores": score_order,
 }

@@ -12,7 +12,10 @@ EVENT = "gen_ai.evaluation.result"
 
 
 class Evaluation(Struct, frozen=True):
-    """One recorded score. It has a number in `value`, a word in `label`, or the `error` that its scorer raised."""
+    """One recorded score. It has a number in `value`, a word in `label`, or the `error` that its scorer raised.
+
+    `scorer_version` tells one edition of a spanwise scorer's code from another.
+    """
 
     name: str
     value: float | None
@@ -20,6 +23,7 @@ class Evaluation(Struct, frozen=True):
     explanation: str | None
     error: str | None
     span_id: str | None
+    scorer_version: str | None
 
     @property
     def score(self) -> float | str | None:
@@ -50,4 +54,5 @@ def _evaluation(log: LogData) -> Evaluation:
         as_text(attributes.get("gen_ai.evaluation.explanation")) or None,
         as_text(attributes.get("error.type")) or None,
         log.span_id or None,
+        as_text(attributes.get("spanwise.eval.scorer_version")) or None,
     )

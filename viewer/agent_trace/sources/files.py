@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from agent_trace.sources.reader import CHUNK, Reader
-from agent_trace.sources.storage import OpenFile
+from agent_trace.sources.storage import HeldBytes, OpenFile
 from agent_trace.sources.store import Store
 from agent_trace.spans import ViewerError
 
@@ -126,6 +126,21 @@ class FileSource:
             followed.path, followed.reader.stream.last_written = path, status.st_mtime_ns
             yield from followed.read(file)
             followed.seen = seen
+
+
+class BytesSource:
+    """What a script has in memory."""
+
+    name = "the bytes given"
+
+    def __init__(self, data: bytes, store: Store) -> None:
+        self._data, self._store = data, store
+
+    def poll(self, wait: bool) -> Iterator[float]:
+        reader = Reader(self.name, self._store, HeldBytes(self._data))
+        reader.feed(self._data)
+        reader.feed(b"")
+        yield 1
 
 
 class PipeSource:

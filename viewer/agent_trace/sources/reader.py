@@ -16,7 +16,7 @@ from agent_trace.dialects.sdks.spanwise import TOOL_RETRY_EVENT
 from agent_trace.formats import otlp_json, records
 from agent_trace.formats.framing import Splitter, splitter_for
 from agent_trace.formats.otlp_json import ERROR_CODES, decode_head, decode_log_head, hex_id
-from agent_trace.sources.storage import OpenFile, Place, Stream
+from agent_trace.sources.storage import Place, Storage, Stream
 from agent_trace.sources.store import Store
 from agent_trace.spans import SIZE_BITS, Log, Span, Trace, ViewerError
 
@@ -33,7 +33,7 @@ _shared_id = lru_cache(maxsize=4096)(hex_id)
 class Reader:
     """Feed it a stream in any encoding. With `file`, spans are read back from there instead of being copied."""
 
-    def __init__(self, name: str, store: Store, file: OpenFile | None = None) -> None:
+    def __init__(self, name: str, store: Store, file: Storage | None = None) -> None:
         self.name = name
         self.stream = Stream(name, store.unreadable)
         self.store = store
@@ -41,7 +41,7 @@ class Reader:
         self._splitter: Splitter | None = None
         self._gzip: Any = None
         self._bytes_in = self._bytes_out = 0
-        self._places: dict[tuple[OpenFile, bytes, bytes], Place] = {}
+        self._places: dict[tuple[Storage, bytes, bytes], Place] = {}
         self._traces: list[Trace] = []  # those with spans from here, perhaps more than once
         self._logged: set[str] = set()  # the ids of those with log records from here
 

@@ -26,6 +26,37 @@ class OpenFile:
         self.places = 0
         self.close = weakref.finalize(self, os.close, descriptor)
 
+    @property
+    def is_open(self) -> bool:
+        return self.close.alive
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.descriptor, size, offset) if self.is_open else b""
+
+    def release(self) -> None:
+        self.places -= 1
+        if not self.places:
+            self.close()
+
+
+class HeldBytes:
+    """Stands in for a file, for bytes that are in memory already."""
+
+    is_open = True
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.places = 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+    def release(self) -> None:
+        """They go when nothing refers to them."""
+
+
+Storage = OpenFile | HeldBytes
+
 
 class Spool:
     """Nameless temporary files, for bytes that could not be read again from where they came.
@@ -74,15 +105,13 @@ class Stream:
 class Place:
     """The `Origin` of what shares a stream, a file, a resource and a scope."""
 
-    def __init__(self, stream: Stream, file: OpenFile, resource: bytes, scope: bytes) -> None:
+    def __init__(self, stream: Stream, file: Storage, resource: bytes, scope: bytes) -> None:
         self.stream = stream
         self._file, self._resource, self._scope = file, resource, scope
         file.places += 1
 
     def release(self) -> None:
-        self._file.places -= 1
-        if not self._file.places:
-            self._file.close()
+        self._file.release()
 
     @property
     def last_written(self) -> int:
@@ -96,7 +125,7 @@ class Place:
             return {}
 
     def raw(self, place: Span | Log) -> bytes:
-        return os.pread(self._file.descriptor, place.size, place.offset) if self._file.close.alive else b""
+        return self._file.read(place.offset, place.size)
 
     def read(self, span: Span) -> SpanData:
         try:
@@ -118,7 +147,7 @@ class Place:
             return None
 
     def _report(self, key: str, what: str, cause: str) -> str:
-        if not self._file.close.alive:
+        if not self._file.is_open:
             return f"{self.stream.name} was deleted"
         problem = f"{what} is damaged, or {self.stream.name} was overwritten ({cause})"
         self.stream.unreadable.add(key, problem)

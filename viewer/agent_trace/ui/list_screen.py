@@ -12,7 +12,7 @@ from textual.widgets import Footer, Input
 
 from agent_trace import text
 from agent_trace.analysis.filters import TraceFilter
-from agent_trace.analysis.summaries import SORT_KEYS, Summaries, Summary
+from agent_trace.analysis.summaries import SORT_KEYS, Summaries, Summary, score_order
 from agent_trace.pages import tables
 from agent_trace.pages.blocks import Block, Line, fit, spread, width_of
 from agent_trace.pages.spans import STATUS_MARKS
@@ -151,7 +151,10 @@ class ListScreen(ViewerScreen):
             runs = _by_conversation(traces) if grouped else {}
 
             def key(row: Trace) -> Any:
-                return SORT_KEYS[column](self._summary(runs.get(row, [row]), with_text=column == "input"))
+                summary = self._summary(runs.get(row, [row]), with_text=column == "input")
+                if column == "scores":
+                    return score_order(summary, wanted.score_name, descending)
+                return SORT_KEYS[column](summary)
 
             rows = sorted(runs or traces, key=attrgetter("start") if column == "started" else key, reverse=descending)
             return rows, runs

@@ -80,6 +80,11 @@ def message(span: SpanData) -> Item | None:
     return items[0] if items else None
 
 
+def was_given(span: SpanData) -> bool:
+    """Whether a message is the caller's, and not one that the run or its middleware made."""
+    return span.attributes.get("spanwise.message.origin") in ("input", "history")
+
+
 def request_listing(span: SpanData) -> Listing | None:
     listed = span.attributes.get("spanwise.request.messages")
     if listed is None:

@@ -1,0 +1,189 @@
+"""Two sets of scored runs, paired by case."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from agent_trace import text
+from agent_trace.analysis.intervals import difference_interval
+from agent_trace.analysis.runs import Run
+from agent_trace.analysis.summaries import brief_tree
+from agent_trace.dialects import cases, scores
+from agent_trace.spans import Trace, ViewerError
+
+CONFIDENCE = 0.95
+
+
+class Sample:
+    """One run, as far as a comparison needs it."""
+
+    def __init__(self, trace: Trace) -> None:
+        tree = brief_tree(trace)
+        self.trace, self.case = trace, cases.case_of(trace)
+        self.failed = tree.status in ("error", "unfinished")
+        self.duration, self.usage = tree.end - tree.start, tree.usage
+        self.scores = scores.latest(scores.evaluations(trace))
+
+    def value(self, name: str, floor: float) -> float | None:
+        """A run that failed and has no score has the `floor`."""
+        value = self.scores[name].value if name in self.scores else None
+        return floor if value is None and self.failed else value
+
+    def lacks(self, name: str) -> bool:
+        """Whether a scorer should have given this score, and did not. Feedback is not owed to every run."""
+        is_owed = name in self.scores or (self.case is not None and name in self.case.scorers)
+        return is_owed and self.value(name, 0) is None
+
+
+class RunSet:
+    def __init__(self, path: str, traces: Sequence[Trace]) -> None:
+        self.path, self.samples = path, [Sample(trace) for trace in traces]
+        ran = [sample.case for sample in self.samples if sample.case]
+        if len({(case.evaluation, case.version) for case in ran}) > 1:
+            raise ViewerError(f"{path} holds the runs of several evaluations. Give each a path of its own.")
+        self.is_evaluation = len(ran) == len(self.samples)
+        self.unfinished_runs = max(ran[0].runs - len(ran), 0) if ran else 0
+        recorded = [each for sample in self.samples for each in sample.scores.values()]
+        numeric = [each.name for each in recorded if each.value is not None or each.error]
+        self.names = list(dict.fromkeys([*(name for case in ran for name in case.scorers), *numeric]))
+        self.scorer_versions = {(each.name, each.scorer_version) for each in recorded if each.scorer_version}
+
+    def by_case(self, by_id: bool) -> dict[Hashable, list[Sample]]:
+        grouped: dict[Hashable, list[Sample]] = {}
+        for sample in self.samples:
+            key = (sample.case.id, sample.case.digest) if by_id and sample.case else _asked(Run(sample.trace))
+            grouped.setdefault(key or sample, []).append(sample)
+        return grouped
+
+
+def _asked(run: Run) -> Hashable:
+    """The run's input and the user's earlier messages, since "yes" alone is no case. None if it was not recorded."""
+    if (last := run.input) is None:
+        return None
+    said = [item.content for item in run.messages if item.type in ("input_text", "input_file")]
+    return (*said[: said.index(last)], last) if last in said else (last,)
+
+
+class Flip(Struct):
+    """A case whose mean score changed, with the two runs that differ most in that direction."""
+
+    case: str
+    before: float
+    after: float
+    before_trace: str
+    after_trace: str
+
+
+class ScoreChange(Struct):
+    """Over the `cases` that have the score in both sets. `flips` has the greatest fall first."""
+
+    name: str
+    cases: int
+    before: float
+    after: float
+    interval: tuple[float, float] | None
+    flips: list[Flip]
+
+    @property
+    def verdict(self) -> str:
+        low, high = self.interval or (0, 0)
+        return "worse" if high < 0 else "better" if low > 0 else "within noise"
+
+
+class PerRun(Struct):
+    """Means over the paired cases. What some run does not report is None."""
+
+    failed: float
+    duration: float
+    tokens: float | None
+    cost: float | None
+    cost_is_estimate: bool
+
+
+class Comparison:
+    """`gaps` say why it cannot pass the second set, and `notes` what else a reader should know."""
+
+    def __init__(self, before: RunSet, after: RunSet) -> None:
+        self.before, self.after = before, after
+        by_id = before.is_evaluation and after.is_evaluation
+        first, second = before.by_case(by_id), after.by_case(by_id)
+        self.pairs = [(first[key], second[key]) for key in first if key in second]
+        if not self.pairs:
+            same = "id, input and expected value" if by_id else "recorded input"
+            raise ViewerError(f"{before.path} and {after.path} share no case: no two runs have the same {same}")
+        shared = [name for name in before.names if name in after.names]
+        if not shared:
+            has = (f"{each.path} has {', '.join(each.names) or 'none'}" for each in (before, after))
+            raise ViewerError(f"the sets share no score: {'; '.join(has)}. `spanwise score` adds some.")
+        # The scores share the chance of a false alarm, so that adding one does not raise it.
+        confidence = 1 - (1 - CONFIDENCE) / len(shared)
+        changes = {name: self._change(name, confidence) for name in shared}
+        self.changes = [change for change in changes.values() if change]
+        self.worse = [change.name for change in self.changes if change.verdict == "worse"]
+        self.gaps = [*self._gaps(shared), *(f"no case has {name} in both sets" for name in shared if not changes[name])]
+        self.notes = list(self._notes(shared, len(first), len(second)))
+        self.per_run = [_per_run(side) for side in zip(*self.pairs, strict=True)]
+
+    def _change(self, name: str, confidence: float) -> ScoreChange | None:
+        floor = min(0, *(sample.value(name, 0) or 0 for sample in (*self.before.samples, *self.after.samples)))
+        values, flips = [], []
+        for runs in self.pairs:
+            old, new = (_values(samples, name, floor) for samples in runs)
+            if not (old and new):
+                continue
+            values.append((list(old.values()), list(new.values())))
+            if change := round(fmean(new.values()) - fmean(old.values()), 12):
+                flips.append(_flip(old, new, fell=change < 0))
+        if not values:
+            return None
+        before, after = (fmean(map(fmean, side)) for side in zip(*values, strict=True))
+        flips.sort(key=lambda flip: flip.after - flip.before)
+        return ScoreChange(name, len(values), before, after, difference_interval(values, confidence), flips)
+
+    def _gaps(self, shared: list[str]) -> Iterator[str]:
+        for mark, runs in (("A", self.before), ("B", self.after)):
+            if runs.unfinished_runs:
+                yield f"{mark} was stopped with {text.plural(runs.unfinished_runs, 'run')} to go"
+            for name in shared:
+                if missing := sum(sample.lacks(name) for sample in runs.samples):
+                    yield f"{name} is not scored in {text.plural(missing, 'run')} of {mark}"
+
+    def _notes(self, shared: list[str], *case_counts: int) -> Iterator[str]:
+        for mark, runs, count in zip("AB", (self.before, self.after), case_counts, strict=True):
+            if unpaired := count - len(self.pairs):
+                yield f"left out {text.plural(unpaired, 'case')} of {mark} that the other set lacks, or has changed"
+            if own := [name for name in runs.names if name not in shared]:
+                yield f"only {mark} has {', '.join(own)}"
+        versions = [name for name, _ in self.before.scorer_versions | self.after.scorer_versions]
+        for name in shared:
+            if versions.count(name) > 1:
+                yield f"the scorer {name} changed between runs. Score both sets again with `spanwise score`."
+
+
+def _values(samples: list[Sample], name: str, floor: float) -> dict[Sample, float]:
+    return {sample: value for sample in samples if (value := sample.value(name, floor)) is not None}
+
+
+def _flip(old: dict[Sample, float], new: dict[Sample, float], *, fell: bool) -> Flip:
+    before = (max if fell else min)(old, key=old.__getitem__)
+    after = (min if fell else max)(new, key=new.__getitem__)
+    label = before.case.id if before.case else text.one_line(Run(before.trace).input or "")
+    return Flip(label, fmean(old.values()), fmean(new.values()), before.trace.trace_id, after.trace.trace_id)
+
+
+def _per_run(groups: Sequence[list[Sample]]) -> PerRun:
+    def mean(figure: Callable[[Sample], float | None]) -> float | None:
+        # A run that failed with no figure did so before any model answered, and counts as 0.
+        unknown = [sample for runs in groups for sample in runs if figure(sample) is None]
+        if len(unknown) == sum(map(len, groups)) or not all(sample.failed for sample in unknown):
+            return None
+        return fmean(fmean(figure(sample) or 0 for sample in runs) for runs in groups)
+
+    return PerRun(
+        failed=mean(lambda sample: sample.failed) or 0,
+        duration=mean(lambda sample: sample.duration) or 0,
+        tokens=mean(lambda sample: sample.usage.tokens),
+        cost=mean(lambda sample: sample.usage.spent),
+        cost_is_estimate=any(sample.usage.estimated_cost is not None for runs in groups for sample in runs),
+    )
