@@ -1,0 +1,38 @@
+"""One budget for every run of an evaluation, its scorers' included."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from spanwise.agent import Budget, Context, Progress
+from spanwise.agent.override import Place, overriding
+from spanwise.core.budget import Meter
+from spanwise.core.spec import Spec
+
+
+class SharedBudget:
+    """Middleware that puts each run under one more meter, as if they were all sub-agents of one run."""
+
+    critical = True
+
+    def __init__(self, budget: Budget | None) -> None:
+        if not isinstance(budget, Budget | None):
+            raise TypeError("budget must be a Budget, such as Budget(cost=5).")
+        self._meter = Meter(budget, Progress())
+
+    @property
+    def stopped_because(self) -> str | None:
+        """Without the meter's advice, which is for a single run."""
+        reason = self._meter.stopped_because
+        return reason and reason.partition(" To go on")[0]
+
+    def applied(self) -> AbstractContextManager[None]:
+        """To every agent that runs inside this block."""
+        return nullcontext() if self._meter.budget is None else overriding(self._add_hook)
+
+    def _add_hook(self, spec: Spec, place: Place) -> Spec:
+        return replace(spec, hooks={**spec.hooks, "before_agent": [self, *spec.hooks["before_agent"]]})
+
+    def before_agent(self, ctx: Context) -> None:
+        meters = ctx._run.nest.meters
+        if self._meter not in meters:
+            meters.append(self._meter)
