@@ -11,6 +11,7 @@ from typing import Literal
 import click
 
 from spanwise.commands.chat import cli, printable
+from spanwise.commands.evals import eval_command, score_command
 from spanwise.commands.loading import load_agent, open_store, start_tracing
 from spanwise.commands.worker import worker
 from spanwise.errors import AgentError, import_extra
@@ -37,6 +38,8 @@ def main() -> None:
         raise click.ClickException(f"{named or '.env'} is not UTF-8. Save it as UTF-8.") from None
 
 
+main.add_command(eval_command)
+main.add_command(score_command)
 main.add_command(worker)
 
 
