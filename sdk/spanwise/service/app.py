@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from spanwise.agent import Agent, Budget
 from spanwise.middleware import Conversation
+from spanwise.service import feedback
 from spanwise.service.access import Access, Caller
 from spanwise.service.display import Display
 from spanwise.service.guard import HEALTH_ROUTE, Guard, HidePaths
@@ -159,6 +160,7 @@ def create_app(
 
     for protocol in (chat, vercel, ag_ui):
         protocol.add_routes(app.router, service)
+    feedback.add_routes(app.router, service)
     _add_health_route(app, agent)
     _correct_openapi(app, needs_token=token is not None)
     return app

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
 # What the viewer's `score:` filter can name.
-SCORE_NAME = r"\w[\w.-]{0,63}"
+_NAME = r"\w[\w.-]{0,63}"
 MAX_EXPLANATION = 16_000
 
 
@@ -61,9 +61,10 @@ def record_span_score(
         score_delivery.deliver(score)
 
 
-def check_name(name: object) -> None:
-    if not (isinstance(name, str) and re.fullmatch(SCORE_NAME, name)):
+def check_name(name: object) -> str:
+    if not (isinstance(name, str) and re.fullmatch(_NAME, name)):
         raise ValueError(f"A score's name must be 1 to 64 letters, digits, '_', '.' or '-', and not {name!r:.80}.")
+    return name
 
 
 def to_number(value: Any) -> float:
