@@ -15,7 +15,7 @@ from spanwise import Agent, Conversation, InputText, MemoryStore, ModelFailure, 
 from spanwise.evals import Score, evaluate, judge, score
 from spanwise.testing import ScriptedModel, call
 from tests.evals.shop import cases, echo, model_of, names_a_price
-from tests.viewer.driving import listed
+from tests.viewer.driving import listed, run
 
 
 def opened_by(failure):
@@ -196,6 +196,15 @@ async def test_evaluations_are_scored_again_where_they_lie_with_their_cases():
     await score([".evals/v1", ".evals/v2"], [is_right])
     assert [agent_trace.load(f".evals/{name}")[0].scores["is_right"] for name in ("v1", "v2")] == [1, 0]
     assert len(agent.models[0].asked) == 2
+
+
+async def test_a_scorer_that_was_added_later_and_reached_only_some_runs_is_no_pass():
+    def added(run):
+        return 1
+
+    await evaluate(echo(), cases("a", "b"), [names_a_price], name="v")
+    await score(".evals/v", [added], where="attr:spanwise.eval.case=a")
+    assert "added is not scored in 1 run of B" in run("compare", ".evals/v", ".evals/v", status=2).stdout
 
 
 def takes_three(run, case, more):

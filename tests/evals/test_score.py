@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import agent_trace
+from spanwise import register_global_tracer
 from spanwise.evals import evaluate, score
+from spanwise.tracing.directory import DirectoryProcessor
 from tests.evals.shop import echo, names_a_price
 from tests.viewer.driving import listed, run
 from tests.viewer.recording import Recording, greeting, set_attributes, trip
@@ -32,6 +34,15 @@ async def test_what_cannot_be_scored_is_counted_and_fails_the_gate():
     with pytest.raises(AssertionError, match="not scored in 2 of 4"):
         report.assert_at_least(answers=0)
     (await score("traces", [answers], where="agent:greeter status:ok")).assert_at_least(answers=1)
+
+
+async def test_runs_that_this_process_has_just_made_are_scored(capture):
+    unregister = register_global_tracer(DirectoryProcessor(Path("traces").absolute()))
+    await echo().run("$4")
+    try:
+        (await score("traces", [names_a_price])).assert_at_least(names_a_price=1)
+    finally:
+        unregister()
 
 
 async def test_a_file_is_left_as_it_was_and_the_gates_command_still_finds_its_scores():

@@ -140,11 +140,13 @@ class Deps:
 
 
 SOURCE = """
+import re
 PROMPTS = {"greeting": "Hello."}
+WORD = re.compile("[a-z]+")
 calls = []
 def helper(): return 4
 def price(product: str):
-    calls.append(product)
+    calls.append(WORD.match(product))
     return helper()
 def instructions(ctx): return PROMPTS["greeting"]
 class Guard:
@@ -170,6 +172,7 @@ def version(old="", new="", *, sub="Count.", name="m", config=None, ratio=0.5, t
 CHANGES = [
     ("instructions", lambda: version("Hello.", "Go away.")),
     ("instructions", lambda: version(sub="Guess.")),
+    ("tools", lambda: version("[a-z]", "[a-f]")),
     ("tools", lambda: version("return 4", "return 5")),
     ("tools", lambda: version("product: str", "product: str | None")),
     ("models", lambda: version(name="other")),

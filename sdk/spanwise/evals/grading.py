@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import agent_trace
 from agent_trace import Run, Usage
@@ -13,7 +13,7 @@ from spanwise.core.config import require_count
 from spanwise.errors import BudgetError, ModelError
 from spanwise.evals.cases import Case
 from spanwise.evals.progress import progress_bar
-from spanwise.evals.report import Report, Result
+from spanwise.evals.report import Report, Result, Status
 from spanwise.evals.scorers import Score, Scorer, Scorers, read_scorers
 from spanwise.evals.spending import SharedBudget
 from spanwise.tracing.recording import Folder, Recording, scorer_span
@@ -91,7 +91,7 @@ class Grader:
     async def grade(self, run: Run, case: Case, shelf: Shelf, *, keep_scores: bool = False) -> Result:
         """With `keep_scores`, a score that the run has from the same version of a scorer stands."""
         self.usage += run.usage
-        status = _status(run)
+        status, unscorable = _look_over(run)
         result = Result(case["id"], run.trace_id, status, run.error if status == "failed" else None, {}, {})
         stored = {(each.name, each.scorer_version): each for each in _latest(run)} if keep_scores else {}
         for scorer in self.scorers:
@@ -99,15 +99,17 @@ class Grader:
             if kept and kept.value is not None:
                 result.scores[scorer.name] = Score(kept.value, kept.explanation)
             else:
-                await self._apply(scorer, run, case, result, shelf)
+                await self._apply(scorer, run, case, result, shelf, unscorable)
         return result
 
-    async def _apply(self, scorer: Scorer, run: Run, case: Case, result: Result, shelf: Shelf) -> None:
-        name, recording, error_type = scorer.name, Recording(), None
+    async def _apply(
+        self, scorer: Scorer, run: Run, case: Case, result: Result, shelf: Shelf, unscorable: str | None
+    ) -> None:
+        name, recording, error_type = scorer.name, Recording(), unscorable
         if result.status == "failed":
             result.scores[name] = Score(0, "The run failed.")
-        elif error_type := _why_unscorable(run):
-            result.not_scored[name] = _UNSCORABLE[error_type]
+        elif unscorable:
+            result.not_scored[name] = _UNSCORABLE[unscorable]
         else:
             try:
                 with recording.capturing(), scorer_span(name, run.trace_id):
@@ -137,14 +139,14 @@ def _latest(run: Run) -> list[agent_trace.Evaluation]:
     return list({each.name: each for each in run.evaluations}.values())
 
 
-def _status(run: Run) -> Literal["ok", "failed", "paused"]:
+def _look_over(run: Run) -> tuple[Status, str | None]:
+    """The run's status, and why it cannot be scored, if it cannot."""
     if run.status in ("error", "unfinished"):
-        return "failed"
-    return "paused" if run.output is None and any(finding.kind == "paused" for finding in run.findings) else "ok"
-
-
-def _why_unscorable(run: Run) -> str | None:
-    if run.status in _UNSCORABLE:
-        return run.status
-    has_content = run.output or run.input or any(item.content for item in run.messages)
-    return None if has_content else "no_content"
+        return "failed", None
+    if run.status in ("cancelled", "running"):
+        return "incomplete", run.status
+    if run.output:
+        return "ok", None
+    is_paused = any(finding.kind == "paused" for finding in run.findings)
+    has_content = run.input or any(item.content for item in run.messages)
+    return "paused" if is_paused else "ok", None if has_content else "no_content"

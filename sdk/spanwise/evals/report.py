@@ -11,6 +11,7 @@ from typing import Literal
 from agent_trace import Usage
 from spanwise.evals.scorers import Score
 
+Status = Literal["ok", "failed", "paused", "incomplete"]
 _LISTED_CAUSES = 3
 # Means of means, such as thirds, are not exact.
 _ROUNDING = 1e-9
@@ -21,11 +22,12 @@ class Result:
     """One run. Each scorer's name is in `scores`, or else in `not_scored` with the cause.
 
     A run that `failed` has its root cause in `error`. One that is `paused` waits for a decision or a result.
+    Only `score` meets one that is `incomplete`: it was cancelled, or is still running.
     """
 
     case_id: str
     trace_id: str
-    status: Literal["ok", "failed", "paused"]
+    status: Status
     error: str | None
     scores: dict[str, Score]
     not_scored: dict[str, str]

@@ -14,6 +14,8 @@ from spanwise.evals.grading import Grader, Shelf
 from spanwise.evals.naming import DEFAULT_DIRECTORY
 from spanwise.evals.report import Report, Result
 from spanwise.evals.scorers import Scorers
+from spanwise.threads import run_in_thread
+from spanwise.tracing import flush_tracing
 from spanwise.tracing.directory import prepare_folder
 
 _Path = str | os.PathLike[str]
@@ -44,6 +46,8 @@ async def score(
     if not sources:
         raise ValueError("Give at least one path.")
     grader = Grader(scorers, concurrency, budget)
+    # This process may itself have just made some of the runs.
+    await run_in_thread(flush_tracing)
     try:
         traces = agent_trace.load(*sources, where=where)
     except ViewerError as error:

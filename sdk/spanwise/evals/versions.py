@@ -82,6 +82,9 @@ def _parts(value: Any) -> object:
     # A dataclass or a pydantic model is a value. Of other objects, only what looks like a setting counts.
     if dataclasses.is_dataclass(type(value)):
         return type(value), [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    # Such as a compiled pattern or a date. An address would differ in each process.
+    if not hasattr(value, "__dict__") and "0x" not in repr(value):
+        return repr(value)
     fields = list(_fields(value))
     return type(value), fields if hasattr(type(value), "model_dump") else _constants(fields)
 

@@ -30,11 +30,6 @@ class Sample:
         value = self.scores[name].value if name in self.scores else None
         return floor if value is None and self.failed else value
 
-    def lacks(self, name: str) -> bool:
-        """Whether a scorer should have given this score, and did not. Feedback is not owed to every run."""
-        is_owed = name in self.scores or (self.case is not None and name in self.case.scorers)
-        return is_owed and self.value(name, 0) is None
-
 
 class RunSet:
     def __init__(self, path: str, traces: Sequence[Trace]) -> None:
@@ -46,8 +41,15 @@ class RunSet:
         self.unfinished_runs = max(ran[0].runs - len(ran), 0) if ran else 0
         recorded = [each for sample in self.samples for each in sample.scores.values()]
         numeric = [each.name for each in recorded if each.value is not None or each.error]
-        self.names = list(dict.fromkeys([*(name for case in ran for name in case.scorers), *numeric]))
+        planned = [name for case in ran for name in case.scorers]
+        self.names = list(dict.fromkeys([*planned, *numeric]))
         self.scorer_versions = {(each.name, each.scorer_version) for each in recorded if each.scorer_version}
+        self._scorers = {*planned, *(name for name, _ in self.scorer_versions)}
+
+    def count_unscored(self, name: str) -> int:
+        """An evaluation's scorers owe every run a score. Nobody owes a run feedback."""
+        is_owed = self.is_evaluation and name in self._scorers
+        return sum((is_owed or name in each.scores) and each.value(name, 0) is None for each in self.samples)
 
     def by_case(self, by_id: bool) -> dict[Hashable, list[Sample]]:
         grouped: dict[Hashable, list[Sample]] = {}
@@ -146,7 +148,7 @@ class Comparison:
             if runs.unfinished_runs:
                 yield f"{mark} was stopped with {text.plural(runs.unfinished_runs, 'run')} to go"
             for name in shared:
-                if missing := sum(sample.lacks(name) for sample in runs.samples):
+                if missing := runs.count_unscored(name):
                     yield f"{name} is not scored in {text.plural(missing, 'run')} of {mark}"
 
     def _notes(self, shared: list[str], *case_counts: int) -> Iterator[str]:
