@@ -23,7 +23,8 @@ def build(route, url, tools):
     from pydantic_ai.models.instrumented import InstrumentationSettings
 
     Agent.instrument_all(InstrumentationSettings(include_content=False))
-    agent = Agent(model, instructions="Be brief.", tools=tools)
+    # On a busy machine, 500 runs at once outlast its 5 s for connecting.
+    agent = Agent(model, instructions="Be brief.", tools=tools, model_settings={"timeout": 600})
     limits = UsageLimits(request_limit=200)
 
     async def run(prompt):
