@@ -1,5 +1,6 @@
 """An agent for worker processes. Each step is noted in the file `steps`, and waits while a file `hold-STEP` exists."""
 
+import asyncio
 import os
 import time
 from pathlib import Path
@@ -50,9 +51,22 @@ def build_desk(url):
     return Agent(model("desk", call("refund"), "Refunded."), name="desk", tools=[refund], middleware=middleware)
 
 
+def build_porter(url):
+    @tool(idempotent=True)
+    async def carry():
+        try:
+            step("carry")
+            await asyncio.Event().wait()
+        finally:
+            step("drop")
+
+    middleware = [Conversation(PostgresStore(url, lease=1))]
+    return Agent(model("porter", call("carry")), name="porter", tools=[carry], middleware=middleware)
+
+
 def deps(context):
     return Path(context["user"])
 
 
 if url := os.environ.get("SHOP_URL"):
-    agent, desk = build(url), build_desk(url)
+    agent, desk, porter = build(url), build_desk(url), build_porter(url)

@@ -1,6 +1,7 @@
 """Runs on a real Temporal server, with the worker in this process."""
 
 import asyncio
+import contextvars
 import sys
 import threading
 import time
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
+from temporalio import activity
 
 from spanwise import (
     Agent,
@@ -288,6 +290,73 @@ async def test_a_stopping_worker_hands_over_between_tools(site, finishes_in_time
     assert len(spans.named("chat")) == 4 and len(spans.named("invoke_agent agent")) == 2
     worked = [span for span in spans.named("execute_tool step") if span.status.is_ok]
     assert len(worked) == 2
+    if finishes_in_time:
+        assert all(span.status.is_ok for span in spans.all())
+
+
+@pytest.mark.parametrize("depth", [0, 2, 15])
+async def test_a_handover_is_no_failure_and_starts_no_tool(site, depth, spans, caplog):
+    """The worker is asked to stop between an approval and the start of its tool."""
+
+    async def stop_the_worker(ctx, call):
+        if call.name == "pay" and ctx.deps == "old":
+            stopping.append(asyncio.create_task(old.shutdown()))
+            await activity.wait_for_worker_shutdown()
+
+    @tool(needs_approval=True)
+    async def pay(ctx: RunContext):
+        paid.append(ctx.deps)
+
+    paid, stopping = [], []
+    tools, middleware = [pay], [type("Stop", (), {"before_tool": staticmethod(stop_the_worker)})()]
+    for level in range(depth):
+        steps = [call(tools[0].name, **({"input": "Go."} if level else {})), "Done."]
+        tools = [Agent(ScriptedModel(steps), name=f"level{level}", tools=tools, middleware=middleware).as_tool()]
+    agent = site.agent([call(tools[0].name, **({"input": "Go."} if depth else {})), "Done."], middleware, tools=tools)
+    async with site.worker(agent, deps=lambda _: "old") as old:
+        (waiting,) = await site.paused(run := await site.start(agent, heartbeat_timeout=600))
+        deciding = asyncio.create_task(run.decide({waiting.tool_use_id: True}))
+        await (await eventually(lambda: stopping))[0]
+    async with site.worker(agent, deps=lambda _: "new"):
+        await deciding
+        assert (await run.result()).output == "Done." and paid == ["new"]
+    assert all(span.status.is_ok for span in spans.all()) and not caplog.records
+    cancelled = [span.attributes.get("spanwise.cancelled") for span in spans.named("invoke_agent agent")]
+    assert cancelled == [None, True, None]
+
+
+@pytest.mark.parametrize("then", ["the tool ends", "cancel", "terminate"])
+async def test_a_tool_outlives_an_attempt_that_temporal_gave_up(site, then, monkeypatch):
+    """Its heartbeats do not arrive, as when Temporal is down."""
+    heard, may_finish, first_attempt = [], asyncio.Event(), []
+
+    async def pay():
+        try:
+            first_attempt.append(contextvars.copy_context())
+            await may_finish.wait()
+        except asyncio.CancelledError:
+            heard.append("cancelled")
+            raise
+        return "paid"
+
+    agent = site.agent([call("pay"), "Done."], tools=[pay])
+    async with site.worker(agent):
+        run = await site.start(agent, heartbeat_timeout=2)
+        workflow = site.client.get_workflow_handle(run.workflow_id)
+        with monkeypatch.context() as patch:
+            patch.setattr(activity, "heartbeat", lambda: None)
+            while [one.attempt for one in (await workflow.describe()).raw_description.pending_activities] != [2]:
+                await asyncio.sleep(0.05)
+        await eventually(lambda: first_attempt[0].run(activity.is_cancelled))
+        if then == "the tool ends":
+            await asyncio.sleep(0.2)
+            may_finish.set()
+            assert results((await run.result()).history) == ["paid"] and not heard
+        else:
+            await getattr(workflow, then)()
+            await eventually(lambda: heard)
+            with pytest.raises(RunCancelledError):
+                await run.result()
 
 
 async def test_five_hundred_turns_of_100_kb_leave_temporal_a_few_ids(site):

@@ -20,7 +20,8 @@ from tests.temporal.server import worker_processes
 def start_worker(address, site, postgres_url, tmp_path):
     (tmp_path / "steps").touch()
     with worker_processes(address, site.queue, tmp_path, SHOP_URL=postgres_url) as start:
-        yield lambda: start("tests.temporal.shop", "tests.temporal.shop:desk", "--deps", "tests.temporal.shop:deps")
+        agents = [f"tests.temporal.shop:{name}" for name in ("agent", "desk", "porter")]
+        yield lambda: start(*agents, "--deps", "tests.temporal.shop:deps")
 
 
 def steps(folder):
@@ -69,6 +70,20 @@ async def test_a_run_outlives_a_killed_worker_and_a_frozen_one(site, start_worke
     # The killed worker may not have written its last ones.
     names = Counter(span["name"] for span in written)
     assert 4 <= names["chat scripted"] <= 7 and names["execute_tool mail"] == 1 and names["execute_tool count"] <= 1
+
+
+@pytest.mark.integration
+async def test_a_worker_that_wakes_to_find_its_run_taken_cancels_its_tool(site, start_worker, postgres_url, tmp_path):
+    frozen = start_worker()
+    run = await site.start(shop.build_porter(postgres_url), context={"user": "ada"}, heartbeat_timeout=2)
+    await eventually(lambda: ("carry", frozen.pid) in steps(tmp_path), 60)
+    frozen.send_signal(signal.SIGSTOP)
+    other = start_worker()
+    await eventually(lambda: ("carry", other.pid) in steps(tmp_path), 60)
+    frozen.send_signal(signal.SIGCONT)
+    await eventually(lambda: ("drop", frozen.pid) in steps(tmp_path), 60)
+    assert ("drop", other.pid) not in steps(tmp_path)
+    await run.cancel()
 
 
 @pytest.mark.integration

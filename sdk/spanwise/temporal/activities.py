@@ -14,7 +14,7 @@ from spanwise.agent import Agent
 from spanwise.temporal.attempt import Attempt, MakeDeps, may_pass
 from spanwise.temporal.closing import close_open_calls
 from spanwise.temporal.failures import RunCancelledError, store_error
-from spanwise.temporal.hooks import WorkerStopping
+from spanwise.temporal.handover import WorkerStopping, is_given_up
 from spanwise.temporal.snapshot import Snapshot, has_answered
 from spanwise.temporal.tickets import TicketSlot, close, conversation_of
 from spanwise.temporal.workflow import Job
@@ -91,8 +91,7 @@ class Activities:
         except WorkerStopping:
             raise _expected("The worker is stopping.", "WorkerStopping", timedelta(milliseconds=1)) from None
         except asyncio.CancelledError:
-            why = activity.cancellation_details()
-            if why is not None and (why.not_found or why.timed_out) and not why.cancel_requested:
+            if is_given_up():
                 # Temporal would log a stack trace.
                 logger.info("A run of %s has been taken from this worker.", job.agent)
                 raise _expected("This attempt no longer counts.", "TakenOver") from None

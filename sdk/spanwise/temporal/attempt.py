@@ -16,7 +16,8 @@ from spanwise.core.decisions import Approvals
 from spanwise.errors import AgentError, ApprovalError, ConversationBusyError
 from spanwise.temporal.decisions import load_decision
 from spanwise.temporal.failures import store_error
-from spanwise.temporal.hooks import HandOver, NoteDecisions, WorkerStopping
+from spanwise.temporal.handover import HandOver, WorkerStopping
+from spanwise.temporal.hooks import NoteDecisions
 from spanwise.temporal.snapshot import Snapshot
 from spanwise.temporal.tickets import Delivery, Request, TicketSlot, close, conversation_of
 from spanwise.temporal.workflow import RunWorkflow
@@ -80,11 +81,12 @@ class Attempt:
 
     async def _run_agent(self, request: Request, approvals: Approvals) -> bool:
         """Whether it has paused."""
-        hooks = HandOver(), NoteDecisions(approvals.keys(), self._note_taken)
+        hand_over = HandOver(self._slot.store, self._conversation.key(request.conversation_id))
+        hooks = NoteDecisions(approvals.keys(), self._note_taken), hand_over
         agent = self._agent.with_middleware(*hooks, after=self._agent.middleware[-1])
         with inside_trace(request.trace_headers):
             deps = await resolved(self._make_deps(json.loads(request.context_json))) if self._make_deps else None
-            result = await agent.run(
+            agent_run = agent.run(
                 request.input,
                 deps=deps,
                 conversation_id=request.conversation_id,
@@ -94,6 +96,7 @@ class Attempt:
                 max_turns=request.max_turns,
                 attributes=json.loads(request.attributes_json),
             )
+            result = await hand_over.run(agent_run)
         return result.finish_reason == "approval"
 
     async def _note_taken(self, call_ids: set[str]) -> None:
