@@ -19,11 +19,18 @@ integration = pytest.mark.integration
 
 
 @integration
-async def test_replicas_that_start_together_create_the_tables_once(postgres):
-    for _ in range(3):
-        url = postgres.new_database()
-        await asyncio.gather(*(PostgresStore(url).append("log", "x") for _ in range(12)))
-        assert await PostgresStore(url).read("log") == "x" * 12
+async def test_replicas_that_start_together_take_turns_to_create_the_tables(postgres, postgres_url):
+    # Two at once fail only if they meet within microseconds. This makes the meeting certain, and always an error.
+    trap = """
+        CREATE FUNCTION one_at_a_time() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+            ASSERT NOT EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'), 'two are creating tables';
+            PERFORM pg_sleep(0.03);
+        END $$;
+        CREATE EVENT TRIGGER trap ON ddl_command_start EXECUTE FUNCTION one_at_a_time()
+    """
+    postgres.query(trap, postgres_url)
+    await asyncio.gather(*(PostgresStore(postgres_url).append("log", "x") for _ in range(12)))
+    assert await PostgresStore(postgres_url).read("log") == "x" * 12
 
 
 @integration
