@@ -4,7 +4,8 @@ import asyncio
 from pathlib import Path
 
 import pytest
-from temporalio.client import WorkflowExecutionStatus, WorkflowHistory
+from temporalio.client import WorkflowExecutionStatus, WorkflowHandle, WorkflowHistory
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
 from spanwise import (
@@ -26,6 +27,7 @@ from spanwise import (
 from spanwise.temporal import RunCancelledError, workflow
 from spanwise.testing import ScriptedModel, call
 from tests.support.checks import collect, results
+from tests.support.server import eventually
 
 integration = pytest.mark.integration
 
@@ -247,6 +249,57 @@ async def test_events_are_those_of_this_run_live_and_afterwards(site, pay):
     assert [event.type for event in live if event.parent_call_id] == [*own[:2], "approval_requested", own[2], text]
     assert [event.type for event in live if not event.parent_call_id] == [*own, text] and live[-1].delta == "Paid."
     assert await collect(run.events()) == [event for event in live if not event.parent_call_id]
+
+
+@integration
+async def test_a_client_that_follows_a_run_waits_out_outages(site, pay, monkeypatch):
+    class Flaky(type(site.conversation.store)):
+        failures = 0
+
+        async def read_from(self, *arguments):
+            if self.failures:
+                self.failures -= 1
+                raise OSError("The disk is away.")
+            return await super().read_from(*arguments)
+
+    def down_at_first(name):
+        async def request(*arguments, **options):
+            if outage:
+                raise outage.pop()
+            return await real(*arguments, **options)
+
+        real, outage = getattr(WorkflowHandle, name), [RPCError("tcp connect error", RPCStatusCode.UNAVAILABLE, b"")]
+        monkeypatch.setattr(WorkflowHandle, name, request)
+
+    async def decide_after_the_outage(call_id):
+        await eventually(lambda: not store.failures)
+        await run.decide({call_id: True})
+
+    agent = site.agent([call("pay", euros=1), "Paid."], tools=[pay])
+    in_client = Agent(ScriptedModel([]), middleware=[Conversation(store := Flaky(site.conversation.store._root))])
+    down_at_first("result"), down_at_first("execute_update")
+    async with site.worker(agent):
+        run, live = await site.start(in_client), []
+        async for event in run.events():
+            if event.type == "approval_requested":
+                store.failures = 3
+                deciding = asyncio.create_task(decide_after_the_outage(event.tool_use_id))
+            else:
+                live.append(event)
+        await deciding
+    assert live == await collect(run.events()) and live[-1].delta == "Paid."
+    # A store that has never answered may be the wrong one.
+    store.failures = 100
+    with pytest.raises(OSError, match="away"):
+        await collect(run.events())
+
+
+@integration
+async def test_a_new_run_takes_the_place_of_one_that_waits(site, pay, paid):
+    agent = site.agent([call("pay", euros=1), "Dropped."], tools=[pay])
+    async with site.worker(agent):
+        await site.paused(await site.start(agent))
+        assert (await (await site.start(agent, "Never mind.")).result()).output == "Dropped." and paid == []
 
 
 @pytest.mark.parametrize(

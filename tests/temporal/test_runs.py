@@ -24,6 +24,7 @@ from spanwise import (
     MiddlewareError,
     ModelError,
     ModelFailure,
+    OutputError,
     RunContext,
     RunIdError,
     Usage,
@@ -185,6 +186,52 @@ async def test_runs_on_one_conversation_take_turns(site):
     async with site.worker(agent):
         runs = [await site.start(agent) for _ in range(3)]
         assert sorted([(await run.result()).output for run in runs]) == ["1", "3", "5"]
+
+
+@pytest.mark.parametrize("first_run", ["goes on", "is terminated"])
+async def test_a_later_run_does_not_overtake_one_that_is_between_workers(site, first_run, caplog):
+    async def work():
+        stopping.append(asyncio.create_task(old.shutdown()))
+        await activity.wait_for_worker_shutdown()
+
+    stopping = []
+    early, late = site.agent([call("work"), "First."], tools=[work]), site.agent(["Second."], name="late")
+    async with site.worker(early) as old:
+        first = await site.start(early)
+        await (await eventually(lambda: stopping))[0]
+    # A queue of its own, so that the later run has a worker while the first has none.
+    first_queue, site.queue = site.queue, f"{site.queue}-late"
+    async with site.worker(late):
+        second = await site.start(late)
+        await eventually(lambda: "earlier run" in caplog.text or late.models[0].requests)
+        assert not late.models[0].requests
+        if first_run == "is terminated":
+            await site.client.get_workflow_handle(first.workflow_id).terminate()
+        else:
+            site.queue = first_queue
+            async with site.worker(early):
+                assert (await first.result()).output == "First."
+        assert (await second.result()).output == "Second."
+
+
+async def test_a_key_that_the_store_refuses_is_no_outage(site):
+    agent = site.agent([])
+    async with site.worker(agent, deps=site.conversation.store.read):
+        with pytest.raises(AgentError, match="not a valid key"):
+            await (await site.start(agent, context="users/")).result()
+
+
+async def test_an_answer_that_does_not_fit_the_clients_type_is_named(site):
+    @dataclass
+    class NewVerdict:
+        score: int
+
+    agent = site.agent([call("final_output", words="one")], output=Verdict)
+    async with site.worker(agent):
+        run = await site.start(site.agent([], output=NewVerdict))
+        with pytest.raises(OutputError, match=r"(?s)same version.*score") as raised:
+            await run.result()
+    assert raised.value.history == (await get_run(site.client, agent, site.id, run.run_id).result()).history
 
 
 async def test_a_run_waits_for_a_worker_that_has_its_agent(site, caplog):

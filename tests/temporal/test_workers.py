@@ -139,6 +139,7 @@ async def test_mistakes_in_a_start_are_named_and_store_nothing(site):
         ({"budget": 5}, "budget must be"),
         ({"input": 5}, "input must be"),
         ({"heartbeat_timeout": 0}, "at least 2"),
+        ({"heartbeat_timeout": float("inf")}, "at most a day"),
     ]:
         with pytest.raises((TypeError, ValueError), match=said):
             await site.start(site.agent([]), **options)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
@@ -20,6 +19,7 @@ from spanwise.temporal.handover import HandOver, WorkerStopping
 from spanwise.temporal.hooks import NoteDecisions
 from spanwise.temporal.snapshot import Snapshot
 from spanwise.temporal.tickets import Delivery, Request, TicketSlot, close, conversation_of
+from spanwise.temporal.turns import TakeTurns
 from spanwise.temporal.workflow import RunWorkflow
 from spanwise.threads import resolved
 from spanwise.tracing.propagation import inside_trace
@@ -82,7 +82,8 @@ class Attempt:
     async def _run_agent(self, request: Request, approvals: Approvals) -> bool:
         """Whether it has paused."""
         hand_over = HandOver(self._slot.store, self._conversation.key(request.conversation_id))
-        hooks = NoteDecisions(approvals.keys(), self._note_taken), hand_over
+        take_turns = TakeTurns(self._conversation, request.conversation_id)
+        hooks = take_turns, NoteDecisions(approvals.keys(), self._note_taken), hand_over
         agent = self._agent.with_middleware(*hooks, after=self._agent.middleware[-1])
         with inside_trace(request.trace_headers):
             deps = await resolved(self._make_deps(json.loads(request.context_json))) if self._make_deps else None
@@ -139,9 +140,4 @@ class Attempt:
 
 def may_pass(error: BaseException, slot: TicketSlot) -> bool:
     """Whether to try again: the worker is stopping, another holds the conversation, or the store has failed."""
-    if isinstance(error, WorkerStopping | ConversationBusyError):
-        return True
-    # A store may raise any type, and a user's critical hook may raise the same, so only the origin tells them apart.
-    origins = (one for one in (error, error.__cause__) if one is not None)
-    frames = (frame for one in origins for frame, _ in traceback.walk_tb(one.__traceback__))
-    return any(frame.f_locals.get("self") is slot.store for frame in frames)
+    return isinstance(error, WorkerStopping | ConversationBusyError) or slot.is_outage(error)

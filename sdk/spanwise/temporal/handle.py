@@ -2,9 +2,10 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Generic
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from temporalio.client import (
     Client,
@@ -29,7 +30,9 @@ from spanwise.temporal.snapshot import Snapshot, has_answered
 from spanwise.temporal.tickets import Delivery, TicketSlot, conversation_of, ticket_key
 from spanwise.temporal.workflow import RunWorkflow
 
-# Seconds between the looks that a waiting client takes at the store.
+_Result = TypeVar("_Result")
+
+# Seconds between the looks that a waiting client takes at the store, or at a server that is down.
 _LOOK_INTERVAL = 1
 
 
@@ -55,7 +58,7 @@ class RunHandle(Generic[Output]):
         """Wait for the answer, through any pauses. Raises the run's `AgentError`, or `RunCancelledError`."""
         watcher = asyncio.create_task(self._report_an_outside_answer())
         try:
-            await self._workflow.result()
+            await _through_outages(self._workflow.result)
             # This and the others count only if the store has no outcome.
             fallback = AgentError("No worker has found this run in its store. Give clients and workers the same store.")
         except WorkflowFailureError as error:
@@ -134,16 +137,25 @@ class RunHandle(Generic[Output]):
         """
         ending, events = asyncio.create_task(self.result()), RunEvents(self.run_id, nested)
         try:
-            has_ended = False
-            async for update in self._conversation.follow(self.conversation_id):
-                for event in events.of_update(update):
-                    yield event
-                for event in events.of_waiting(await self.pending() if events.may_have_paused else ()):
-                    yield event
-                # One more update is read after the end, for what was stored just before it.
-                if has_ended:
-                    break
-                has_ended = ending.done()
+            has_read = has_ended = False
+            while not has_ended:
+                try:
+                    # Taken before each read, so that the last one has what was stored just before the end.
+                    was_done = ending.done()
+                    async for update in self._conversation.follow(self.conversation_id):
+                        has_read = True
+                        for event in events.of_update(update):
+                            yield event
+                        for event in events.of_waiting(await self.pending() if events.may_have_paused else ()):
+                            yield event
+                        has_ended, was_done = was_done, ending.done()
+                        if has_ended:
+                            break
+                except Exception as error:
+                    # A store that has never answered may be the wrong one, or have another password.
+                    if not (has_read and self._slot.is_outage(error)):
+                        raise
+                    await asyncio.sleep(_LOOK_INTERVAL)
             await ending
         finally:
             ending.cancel()
@@ -156,9 +168,10 @@ class RunHandle(Generic[Output]):
         return await Snapshot.read(self._conversation, self.conversation_id, self.run_id)
 
     async def _deliver(self, token: str) -> bool:
+        update = partial(self._workflow.execute_update, RunWorkflow.decide, token, id=token)
         while True:
             try:
-                return bool(await self._workflow.execute_update(RunWorkflow.decide, token, id=token))
+                return bool(await _through_outages(update))
             except WorkflowUpdateFailedError:
                 return False
             except WorkflowUpdateRPCTimeoutOrCancelledError as error:
@@ -186,6 +199,17 @@ class RunHandle(Generic[Output]):
 def get_run(client: Client, agent: Agent[Output, Any], conversation_id: str, run_id: str) -> RunHandle[Output]:
     """The handle of a run that was started before, from any process: `get_run(client, agent, "chat-1", run_id)`."""
     return RunHandle(client, agent, conversation_id, run_id)
+
+
+async def _through_outages(request: Callable[[], Awaitable[_Result]]) -> _Result:
+    """Temporal's client gives up after a few seconds, which is less than a restart of its server takes."""
+    while True:
+        try:
+            return await request()
+        except RPCError as error:
+            if error.status not in (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED):
+                raise
+        await asyncio.sleep(_LOOK_INTERVAL)
 
 
 def _raise_unless_not_found(error: RPCError) -> None:

@@ -46,6 +46,8 @@ class RunEvents:
         """Other runs may have items in the same update: before this run's first, or from the next message on."""
         is_own = progress is not None
         for item in items:
+            if item.item_id in self._seen_items:
+                continue
             if progress and progress.last_item in self._seen_items and isinstance(item, InputItem):
                 is_own = is_own and bool(item.parent_call_id)
             if is_own and progress and progress.began_after in self._seen_items:

@@ -7,6 +7,7 @@ from typing import Any
 
 from spanwise.agent import Agent, Progress, RunResult, pending_calls
 from spanwise.core.state import Ending
+from spanwise.errors import OutputError
 from spanwise.items import Item, ToolUse
 from spanwise.middleware import Conversation
 
@@ -66,8 +67,18 @@ class Snapshot:
         progress = self.progress
         if progress is None or progress.ending is None or has_paused(progress):
             return None
+        try:
+            output = _output(agent, progress.agent, progress.ending)
+        except ValueError as problem:
+            error = OutputError(
+                "The run's answer does not fit this agent's output type. "
+                f"Read it with the same version of the agent as its worker had. {problem}"
+            )
+            error.history, error.new_items = self.history(), self.new_items()
+            error.usage, error.trace_id = progress.usage, progress.trace_id
+            raise error from None
         return RunResult(
-            output=_output(agent, progress.agent, progress.ending),
+            output=output,
             output_text=progress.ending.text,
             finish_reason=progress.ending.reason,
             agent=progress.agent or agent.name,

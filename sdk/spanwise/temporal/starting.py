@@ -50,8 +50,8 @@ async def start_run(
         budget: As for `Agent.run`. So are `input`, `conversation_id`, `max_turns` and `attributes`.
         heartbeat_timeout: Seconds after which a worker that has died or frozen loses the run to another.
     """
-    if not heartbeat_timeout >= 2:
-        raise ValueError("heartbeat_timeout must be at least 2, since workers send a heartbeat every second.")
+    if not 2 <= heartbeat_timeout <= 86_400:
+        raise ValueError("heartbeat_timeout must be at least 2 seconds, for two heartbeats, and at most a day.")
     is_new = run_id is None
     run = RunHandle(client, agent, conversation_id, uuid.uuid4().hex if run_id is None else run_id)
     read_options(None, {"budget": budget, "max_turns": max_turns, "attributes": attributes})
@@ -59,6 +59,7 @@ async def start_run(
     request = Request(
         conversation_id,
         run.run_id,
+        run.workflow_id,
         [to_row(item) for item in items],
         input_digest(items),
         _to_json("context", context),

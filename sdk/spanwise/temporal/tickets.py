@@ -5,6 +5,7 @@ It is one key beside the conversation's log. It goes when the run has answered, 
 
 import hashlib
 import re
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -26,6 +27,7 @@ class Request(Struct):
 
     conversation_id: str
     run_id: str
+    workflow_id: str
     # Emptied once the log has it for good.
     input: list[dict[str, Any]]
     input_digest: str
@@ -80,6 +82,13 @@ class TicketSlot:
             await self.store.delete(self.key)
         else:
             await self.store.write(self.key, msgspec.json.encode(ticket).decode())
+
+    def is_outage(self, error: BaseException) -> bool:
+        """Whether this error, or its cause, came from the store and may pass. A refused key or value will not."""
+        # A store may raise any type, and a user's critical hook may raise the same, so only the origin tells.
+        origins = (one for one in (error, error.__cause__) if one and not isinstance(one, TypeError | ValueError))
+        frames = (frame for one in origins for frame, _ in traceback.walk_tb(one.__traceback__))
+        return any(frame.f_locals.get("self") is self.store for frame in frames)
 
     def _decode(self, text: str | None) -> Ticket:
         try:
