@@ -225,6 +225,16 @@ async def test_the_default_store_is_private_and_shared_by_workers(serve):
     assert stat.S_IMODE(Path(".spanwise").stat().st_mode) == 0o700 and Path(".spanwise/.gitignore").exists()
 
 
+async def test_two_agents_served_from_one_folder_keep_their_conversations_apart(serve):
+    """Each has its own users, and the staff's user 7 is not the shop's."""
+    agents = [Agent(ScriptedModel(["Hello."]), name=name) for name in ("staff", "shop", "../staff")]
+    staff, *others = [await serve(create_app(agent, owner=current_user)) for agent in agents]
+    seven, message = {"x-user": "7"}, {"id": "1", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+    started = await staff.post("/v1/vercel", json={"id": "1", "messages": [message]}, headers=seven)
+    for path in ("/v1/conversations/1", f"/v1/conversations/{started.headers['x-conversation-id']}"):
+        assert [(await client.get(path, headers=seven)).status_code for client in (staff, *others)] == [200, 404, 404]
+
+
 async def test_a_store_that_cannot_be_written_is_refused_at_start_up():
     Path("file").touch()
     for store in ("file/store", f"redis://:hunter2@127.0.0.1:{free_port()}"):

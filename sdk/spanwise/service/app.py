@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from spanwise.agent import Agent, Budget
+from spanwise.items import wire_name
 from spanwise.middleware import Conversation
 from spanwise.service import feedback
 from spanwise.service.access import Access, Caller
@@ -63,7 +64,8 @@ def create_app(
             for the client that chats. An agent that can ask for approval needs it.
         owner_deps: A function of an owner's id, sync or async. It gives the deps of a run that an approver continues
             in that owner's conversation, which must not go on with the approver's own.
-        store: For conversations, unless the agent has its own `Conversation`. By default, the folder `.spanwise/`.
+        store: For conversations, unless the agent has its own `Conversation`. By default, a folder in `.spanwise/`
+            that has the agent's name.
         token: A bearer token that every request must carry.
         allowed_origins: Web pages that may call the service, such as "https://app.example".
         on_disconnect: What becomes of a run when the client that started it goes away. With "continue", a page that
@@ -97,7 +99,7 @@ def create_app(
     access, display = Access(agent, deps, owner, approver, owner_deps), Display(agent, show_tools)
     conversations = next((one for one in agent.middleware if isinstance(one, Conversation)), None)
     if conversations is None:
-        conversations = Conversation(_default_store() if store is None else store, wait=10)
+        conversations = Conversation(_default_store(agent.name) if store is None else store, wait=10)
         agent = agent.with_middleware(conversations)
     elif store is not None:
         raise ValueError("The agent has its own Conversation middleware. Give the store there or here, not both.")
@@ -182,15 +184,18 @@ def _add_health_route(app: FastAPI, agent: Agent[Any]) -> None:
         return Health(models=[f"{model.provider}:{model.name}" for model in agent.models], tools=tools)
 
 
-def _default_store() -> DiskStore:
-    """Made now, so that a folder which cannot be written is refused even in a mounted app, which has no start-up."""
+def _default_store(agent_name: str) -> DiskStore:
+    """One for each agent, since two services in one folder may have different users with the same ids.
+
+    Made now, so that a folder which cannot be written is refused even in a mounted app, which has no start-up.
+    """
     folder = Path(DEFAULT_STORE).absolute()
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         (folder / ".gitignore").write_text("*\n")
     except OSError as error:
         raise ValueError(f"Conversations cannot be kept in {folder}: {error.strerror}. Give another store.") from None
-    return DiskStore(folder)
+    return DiskStore(folder / wire_name(agent_name))
 
 
 def _correct_openapi(app: FastAPI, *, needs_token: bool) -> None:
