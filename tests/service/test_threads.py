@@ -137,6 +137,17 @@ async def test_regenerating_and_editing_replace_a_turn(chat_with):
         assert await chat.stored() == ["Edited", "A2"]
 
 
+async def test_a_regeneration_that_fails_keeps_the_question(chat_with):
+    model = ScriptedModel(["A1", ModelFailure("auth"), "B1"])
+    chat = await chat_with(Agent(model))
+    question = chat.message("a", "A")
+    await chat.post([question])
+    assert "model_error" in (await chat.post([question], trigger="regenerate-message")).text
+    assert await chat.stored() == ["A"]
+    await chat.post([question, chat.message("b", "B")])
+    assert [item.content for item in model.requests[-1].messages] == ["A", "B"]
+
+
 async def test_no_rewind_repeats_a_tool_or_gets_past_an_approver(chat_with):
     paid, finish = [], tool(name="finish")(lambda: ModelOutput("Over."))
     steps = [call("refund", amount=1), "Done.", "Done again.", call("finish")]

@@ -19,7 +19,9 @@ def place_message(rows: list[Item], message: Sequence[InputItem], posted: Posted
     if start is None:
         _require_latest([rows[at] for at in starts], posted)
         return [*rows, *named(message, posted.last_id)], True
-    is_same_last_message = start == starts[-1] and message_at(rows, start) == list(message)
+    stored_message = message_at(rows, start)
+    is_same_message = stored_message == list(message)
+    is_same_last_message = is_same_message and start == starts[-1]
     if not (is_same_last_message or posted.replaces):
         # It may be a late copy of an old request, or an id that was used twice.
         raise _refusal("The conversation has a message with this id already. Send a new message, with a new id.")
@@ -27,7 +29,8 @@ def place_message(rows: list[Item], message: Sequence[InputItem], posted: Posted
     calls = [call for call in later if isinstance(call, ToolUse) and not (call.is_answer or call.handed_to)]
     if not calls:
         earlier = [row for at, row in enumerate(rows) if at < start or row.parent_call_id]
-        return [*earlier, *named(message, posted.last_id)], True
+        # A run that fails takes a new message back, so an unchanged one stays as it was stored.
+        return [*earlier, *(stored_message if is_same_message else named(message, posted.last_id))], True
     if not is_same_last_message or any(call.run_output is not None for call in calls):
         raise _refusal("Tools have been called since that message. Send a new one instead.")
     if any(call.call_status != "done" for call in calls):
