@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from spanwise import Agent, DiskStore, MemoryStore, ModelFailure, tool
+from spanwise import Agent, DiskStore, MemoryStore, ModelFailure, RetryStrategy, ToolError, tool
 from spanwise.service import create_app
 from spanwise.testing import ScriptedModel, call
 from tests.service.people import Work, current_user, desk, new_id, obedient, speaker, supervisor
@@ -140,3 +140,37 @@ async def test_a_retry_does_not_revive_a_turn_that_a_later_message_has_overtaken
     failed = problem(await say("ada", "Look.", key="1"), 502, "model_error")
     await say("ada", "Never mind.", conversation_id=failed["conversation_id"])
     assert problem(await say("ada", "Look.", key="1"), 409, "interrupted")["tool_calls"] == failed["tool_calls"]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat", "/v1/ag-ui"])
+async def test_going_on_checks_an_answer_that_was_left_unchecked(serve, path):
+    outages = [ConnectionError()]
+
+    def check(ctx, answer):
+        if outages:
+            raise outages.pop()
+
+    client = await serve(create_app(Agent(ScriptedModel(["Four euros."]), validate=check)))
+    thread = problem(await client.post("/v1/chat", json={"message": "Price?"}), 500, "internal_error")[
+        "conversation_id"
+    ]
+    go_on = {"conversation_id": thread}
+    if path == "/v1/ag-ui":
+        go_on = {"threadId": thread, "runId": "1", "messages": [{"id": "1", "role": "assistant"}]}
+    assert "Four euros." in (await client.post(path, json=go_on)).text
+    messages = (await client.get(f"/v1/conversations/{thread}")).json()["messages"]
+    assert [message["text"] for message in messages] == ["Price?", "Four euros."]
+    problem(await client.post("/v1/chat", json={"conversation_id": thread}), 409, "nothing_to_do")
+
+
+async def test_going_on_never_takes_a_rejected_answer_for_the_answer(serve):
+    def check(ctx, answer):
+        raise ToolError("No.")
+
+    agent = Agent(ScriptedModel(["Free."]), validate=check, retry_strategy=RetryStrategy(output_repairs=0))
+    client = await serve(create_app(agent))
+    thread = problem(await client.post("/v1/chat", json={"message": "Price?"}), 502, "invalid_output")[
+        "conversation_id"
+    ]
+    problem(await client.post("/v1/chat", json={"conversation_id": thread}), 502, "invalid_output")
+    assert "Free." not in (await client.get(f"/v1/conversations/{thread}")).text

@@ -23,7 +23,7 @@ class Gate:
     message: Sequence[InputItem]
     # Whether a new message may close calls that wait for approval.
     message_overrules: bool
-    # The run's id, unless `Conversation` has found a run of the application's own to go on with.
+    # The run's id, unless `Conversation` has found an earlier run to go on with.
     run_id: str
     critical = True
 

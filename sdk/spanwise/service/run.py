@@ -108,8 +108,9 @@ class Run(Answering):
         if not self._ask.message:
             stored = await Stored.read(self._settings.conversations, self.conversation_id)
             latest_id, _ = stored.run_that_ended_on(stored.items) or (None, None)
-            if latest_id and not ids.is_run_of_a_request(latest_id):
-                # A new id would overtake the application's own durable run. With none, that run goes on.
+            is_the_applications = latest_id is not None and not ids.is_run_of_a_request(latest_id)
+            if is_the_applications or stored.has_unchecked_answer():
+                # A new id would overtake the latest run, which has to finish itself. With none, that run goes on.
                 return await self._run(None, self._decisions)
         return await self._run(self._run_id, self._decisions)
 

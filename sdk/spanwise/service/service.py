@@ -167,7 +167,8 @@ class Service:
         running = await self.is_running(place)
         stored = await Stored.read(self._conversations, place.id)
         pending = display.pending(stored.rows)
-        is_unfinished = not (running or pending or is_answered(stored.items))
+        has_answer = is_answered(stored.items) and not stored.has_unchecked_answer()
+        is_unfinished = not (running or pending or has_answer)
         return View(stored.told(display, running=running), pending, running, is_unfinished)
 
     async def delete(self, place: Place) -> None:

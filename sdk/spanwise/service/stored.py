@@ -59,6 +59,11 @@ class Stored:
                 return run_id, run
         return None
 
+    def has_unchecked_answer(self) -> bool:
+        """Whether the history ends with an answer that its run has not accepted."""
+        _, run = self.run_that_ended_on(self.items) or (None, None)
+        return run is not None and run.ending is None and is_answered(self.items)
+
     def told(self, display: Display, *, running: bool) -> list[Update]:
         """The whole conversation, as its user may see it."""
         updates = Narrator(display).catch_up(self.items, self.endings())
