@@ -29,7 +29,6 @@ from spanwise.service.updates import (
     Arguments,
     Asked,
     CallBegun,
-    Called,
     Cited,
     Discarded,
     HandedOff,
@@ -39,8 +38,6 @@ from spanwise.service.updates import (
     Text,
     Update,
 )
-
-_Calls = Mapping[str, ToolUse | ProviderToolUse]
 
 
 @dataclass(frozen=True)
@@ -116,7 +113,7 @@ class Narrator:
         items = [item for item in history if not (item.parent_call_id or isinstance(item, ContextSummary))]
         first = next((at for at, item in enumerate(items) if item.item_id not in self._told), len(items))
         groups = [list(group) for _, group in groupby(items[first:], _kind)]
-        calls = {item.tool_use_id: item for item in items if isinstance(item, ToolUse | ProviderToolUse)}
+        calls = {item.tool_use_id: item for item in items if isinstance(item, ToolUse)}
         latest_response = next((group for group in reversed(groups) if isinstance(group[0], OutputItem)), None)
         updates: list[Update] = []
         for group, following in pairwise([*groups, []]):
@@ -132,18 +129,13 @@ class Narrator:
                 draft = None
                 if group is latest_response:
                     draft, self._draft = self._draft, None
-                updates += self._response(untold, calls, draft, accepted, answer)
+                updates += self._response(untold, draft, accepted, answer)
             else:
                 updates += self._results(untold, calls, accepted, answer)
         return updates
 
     def _response(
-        self,
-        items: Sequence[Item],
-        calls: _Calls,
-        draft: _Draft | None,
-        accepted: bool | None,
-        answer: str | None,
+        self, items: Sequence[Item], draft: _Draft | None, accepted: bool | None, answer: str | None
     ) -> Iterator[Update]:
         makes_calls = any(isinstance(item, ToolUse) for item in items)
         held: list[OutputText] = []
@@ -155,7 +147,8 @@ class Narrator:
             # A hook has edited the response.
             yield Discarded("replaced")
             draft = None
-        told = [update for item in items for update in self._output(item, calls, was_streamed=draft is not None)]
+        found = {item.tool_use_id: item for item in items if isinstance(item, ProviderToolResult)}
+        told = [update for item in items for update in self._output(item, found, was_streamed=draft is not None)]
         if told and draft is None:
             yield Step(self._agent)
         yield from told
@@ -181,7 +174,7 @@ class Narrator:
             )
         )
 
-    def _output(self, item: Item, calls: _Calls, *, was_streamed: bool) -> Iterator[Update]:
+    def _output(self, item: Item, found: Mapping[str, ProviderToolResult], *, was_streamed: bool) -> Iterator[Update]:
         if isinstance(item, OutputReasoning) and item.content and not was_streamed:
             yield Text(item.item_id, item.content, is_reasoning=True)
         elif isinstance(item, OutputText):
@@ -190,21 +183,22 @@ class Narrator:
             yield from _citations(item)
         elif isinstance(item, ToolUse | ProviderToolUse):
             self._callers[item.tool_use_id] = self._agent
-            yield self._display.called(item, self._agent)
-        elif isinstance(item, ProviderToolResult) and item.tool_use_id in self._callers:
-            yield self._display.returned(self._called(calls[item.tool_use_id]), [item])
+            yield (called := self._display.called(item, self._agent))
+            if called.by_provider:
+                # It ends with its response, since most providers never report a result.
+                yield self._display.returned(called, [found[called.id]] if called.id in found else [])
 
     def _results(
         self,
         items: Sequence[Item],
-        calls: _Calls,
+        calls: Mapping[str, ToolUse],
         accepted: bool | None,
         answer: str | None,
     ) -> Iterator[Update]:
         output: Text | None = None
         for call_id, group in groupby((item for item in items if isinstance(item, ResultItem)), _call_id):
             results, call = list(group), calls.get(call_id)
-            if not isinstance(call, ToolUse):
+            if call is None:
                 continue
             if call.run_output is not None and accepted is None:
                 # Its result is the run's answer, unless a check rejects that.
@@ -215,7 +209,8 @@ class Narrator:
             if call.is_answer:
                 continue
             is_rejected = call.run_output is not None and not accepted
-            called = self._called(call)
+            # Made afresh, since an approver may have edited the arguments.
+            called = self._display.called(call, self._callers.get(call_id, self._agent))
             yield Returned(called, ok=False) if is_rejected else self._display.returned(called, results)
             if call.handed_to:
                 self._agent = call.handed_to
@@ -223,10 +218,6 @@ class Narrator:
         if output:
             yield Step(self._agent)
             yield output
-
-    def _called(self, call: ToolUse | ProviderToolUse) -> Called:
-        """Made afresh, since an approver may have edited the arguments."""
-        return self._display.called(call, self._callers.get(call.tool_use_id, self._agent))
 
 
 def _kind(item: Item) -> str:

@@ -95,7 +95,7 @@ class Chunks:
                 yield {"type": "tool-input-delta", "toolCallId": id, "inputTextDelta": text}
             case Called(id, name, input):
                 yield from self._end_texts()
-                self._unended |= {} if update.by_provider else {id: None}
+                self._unended[id] = None
                 yield self._input(id, name, input)
             case Progressed(id, _, text):
                 yield {"type": "data-progress", "data": {"toolCallId": id, "text": text}, "transient": True}
