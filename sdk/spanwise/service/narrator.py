@@ -152,12 +152,13 @@ class Narrator:
         if told and draft is None:
             yield Step(self._agent)
         yield from told
+        yield from _citations(items) if told or draft else ()
         if held and accepted is None:
             self._told.difference_update(item.item_id for item in held)
         elif held and accepted:
             yield Step(self._agent)
             yield Text(held[0].item_id, "".join(item.content for item in held) if answer is None else answer)
-            yield from (cited for item in held for cited in _citations(item))
+            yield from _citations(held)
 
     def _matches(self, draft: _Draft, items: Sequence[Item]) -> bool:
         text = "".join(item.content for item in items if isinstance(item, OutputText))
@@ -177,10 +178,8 @@ class Narrator:
     def _output(self, item: Item, found: Mapping[str, ProviderToolResult], *, was_streamed: bool) -> Iterator[Update]:
         if isinstance(item, OutputReasoning) and item.content and not was_streamed:
             yield Text(item.item_id, item.content, is_reasoning=True)
-        elif isinstance(item, OutputText):
-            if item.content and (self._display.checks_answers or not was_streamed):
-                yield Text(item.item_id, item.content)
-            yield from _citations(item)
+        elif isinstance(item, OutputText) and item.content and (self._display.checks_answers or not was_streamed):
+            yield Text(item.item_id, item.content)
         elif isinstance(item, ToolUse | ProviderToolUse):
             self._callers[item.tool_use_id] = self._agent
             yield (called := self._display.called(item, self._agent))
@@ -242,8 +241,10 @@ def _as_text(output_json: str) -> str:
     return json.loads(output_json) if output_json.startswith('"') else output_json
 
 
-def _citations(text: OutputText) -> Iterator[Cited]:
-    cited = msgspec.json.decode(text.citations or "[]", type=list[Citation])
+def _citations(items: Sequence[Item]) -> Iterator[Cited]:
+    """Each page that these items cite, once."""
+    lists = (item.citations for item in items if isinstance(item, OutputText) and item.citations)
+    cited = (citation for text in lists for citation in msgspec.json.decode(text, type=list[Citation]))
     for url, title in {citation.url: citation.title for citation in cited}.items():
         # A page will make a link of it.
         if url.lower().startswith(("http://", "https://")):

@@ -12,7 +12,7 @@ from spanwise.service.problems import Refusal, cancelled
 from spanwise.service.schemas import ChatResponse
 from spanwise.service.settings import Settings
 from spanwise.service.stored import Stored, following, is_answered, open_turn
-from spanwise.service.updates import Step, Text, finished_calls, split_at
+from spanwise.service.updates import Step, Text, finished_calls, sources, split_at
 
 _POLLS_BETWEEN_CHECKS = 5
 
@@ -97,6 +97,8 @@ def _response(
     progress = progress or Progress()
     return ChatResponse(
         answer=answer,
+        agent=progress.agent or settings.display.agent_after(items),
+        sources=sources(feed.updates),
         conversation_id=conversation_id,
         finish_reason=reason,
         iterations=progress.turn,

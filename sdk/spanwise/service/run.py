@@ -19,7 +19,7 @@ from spanwise.service.retelling import retell
 from spanwise.service.schemas import ChatResponse
 from spanwise.service.settings import Settings
 from spanwise.service.stored import Stored
-from spanwise.service.updates import Queued, finished_calls
+from spanwise.service.updates import Queued, finished_calls, sources
 from spanwise.tracing.run_spans import hiding_attributes
 
 
@@ -148,6 +148,8 @@ class Run(Answering):
             self._pending = reporter.finish(succeeded=result is not None)
         return ChatResponse(
             answer=result.output_text,
+            agent=result.agent,
+            sources=sources(self.feed.updates),
             conversation_id=place.id,
             finish_reason=result.finish_reason,
             iterations=result.turns,

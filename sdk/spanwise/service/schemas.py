@@ -59,8 +59,15 @@ class FinishedCall(Call):
     ok: bool
 
 
+class Source(BaseModel):
+    url: str
+    title: str | None
+
+
 class ChatResponse(BaseModel):
     answer: str
+    agent: str = Field(description="The agent that has the conversation now.")
+    sources: list[Source] = Field(description="The web pages that the model cited.")
     conversation_id: str
     finish_reason: str
     iterations: int
@@ -78,11 +85,6 @@ class ShownCall(Call):
 class ShownFile(BaseModel):
     kind: str
     url: str
-
-
-class Source(BaseModel):
-    url: str
-    title: str | None
 
 
 class Message(BaseModel):

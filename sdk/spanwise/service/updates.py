@@ -6,7 +6,7 @@ from types import UnionType
 from typing import Any, Literal
 
 from spanwise.items import File, InputItem
-from spanwise.service.schemas import ChatResponse, FinishedCall, PendingCall, Problem
+from spanwise.service.schemas import ChatResponse, FinishedCall, PendingCall, Problem, Source
 
 
 @dataclass(slots=True)
@@ -139,6 +139,11 @@ def finished_calls(updates: Sequence[Update]) -> list[FinishedCall]:
         for one in ended
         if not (one.is_nested or one.call.by_provider)
     ]
+
+
+def sources(updates: Sequence[Update]) -> list[Source]:
+    titles = {update.url: update.title for update in updates if isinstance(update, Cited)}
+    return [Source(url=url, title=title) for url, title in titles.items()]
 
 
 def standing(updates: Sequence[Update]) -> list[Update]:
