@@ -92,6 +92,21 @@ def rejected_for_good():
     return Agent(model, validate=rejects, retry_strategy=RetryStrategy(output_repairs=0)), {"messages": 2}
 
 
+def rejected_after_a_handoff():
+    billing = Agent(ScriptedModel([SECRET, "Shown."]), name="billing", validate=rejects)
+    return Agent(ScriptedModel([call("transfer_to_billing")]), handoffs=[billing]), {}
+
+
+def rejected_by_the_first_agent_after_a_handoff():
+    billing = Agent(ScriptedModel([SECRET, "Shown."]), name="billing")
+    return Agent(ScriptedModel([call("transfer_to_billing")]), handoffs=[billing], validate=rejects), {}
+
+
+def rejected_structure_after_a_handoff():
+    billing = Agent(ScriptedModel([SECRET, '{"value": "Shown."}']), name="billing")
+    return Agent(ScriptedModel([call("transfer_to_billing")]), handoffs=[billing], output=str | int), {}
+
+
 def rejected_output_of_a_tool():
     finish = tool(name="finish")(lambda: ModelOutput(SECRET))
     return Agent(ScriptedModel([call("finish"), "Shown."]), tools=[finish], validate=rejects), {}
@@ -134,6 +149,9 @@ CASES = [
     sub_agents_rows,
     rejected_text,
     rejected_for_good,
+    rejected_after_a_handoff,
+    rejected_by_the_first_agent_after_a_handoff,
+    rejected_structure_after_a_handoff,
     rejected_output_of_a_tool,
     rejected_structure,
     summary,
@@ -175,6 +193,18 @@ async def test_no_route_shows(serve, case):
         assert SECRET in await DiskStore("store").read(Conversation(DiskStore("store")).key(thread))
 
     await asyncio.gather(*map(check, ["chat", "vercel", "ag-ui"]))
+
+
+async def test_only_an_agent_whose_answers_are_checked_holds_its_text_back(serve):
+    steps = ["One two.", call("transfer_to_triage")]
+    billing = Agent(ScriptedModel(steps), name="billing", validate=rejects, handoffs=lambda: [triage])
+    steps = ["One two.", call("transfer_to_billing"), "One two."]
+    triage = Agent(ScriptedModel(steps), name="triage", handoffs=[billing])
+    client, thread, tokens = await serve(create_app(triage)), new_id(), []
+    for number in range(3):
+        path, body = request_of("vercel", thread, number)
+        tokens.append([chunk["delta"] for chunk in events(await client.post(path, json=body)) if "delta" in chunk])
+    assert tokens == [["One ", "two."], ["One two."], ["One ", "two."]]
 
 
 async def test_what_a_hook_edits_replaces_what_was_streamed(serve):

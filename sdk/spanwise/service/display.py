@@ -25,8 +25,11 @@ class Display:
         self.first_agent = first.name
         self._tools = {(spec.name, tool.name): tool for spec in team for tool in spec.tools}
         self.answer_tools = {spec.output_tool.name for spec in team if spec.output_tool}
-        # Whether an answer can be rejected after the model has written it.
-        self.checks_answers = any(spec.validators or spec.output_tool for spec in team)
+        self._checks = {spec.name: bool(spec.validators or spec.output_tool) for spec in team}
+
+    def checks_answers(self, agent: str) -> bool:
+        """Whether this agent's answer can be rejected after it is written. One that is gone may have had checks."""
+        return self._checks[agent] if agent in self._checks else any(self._checks.values())
 
     def shows(self, tool_name: str) -> bool:
         if isinstance(self._show_tools, bool):

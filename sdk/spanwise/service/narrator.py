@@ -75,11 +75,15 @@ class Narrator:
         self._callers: dict[str, str] = {}
         self._draft: _Draft | None = None
 
+    @property
+    def _holds_text(self) -> bool:
+        return self._display.checks_answers(self._agent)
+
     def hear(self, event: Event) -> list[Update]:
         """What a live event adds. Only drafts and progress come this way: the rest is told once it is stored."""
         if event.type == "delta_output_text" or event.type == "delta_output_reasoning":
             is_reasoning = event.type == "delta_output_reasoning"
-            if not event.delta or event.item_id in self._told or (self._display.checks_answers and not is_reasoning):
+            if not event.delta or event.item_id in self._told or (self._holds_text and not is_reasoning):
                 return []
             draft, updates = self._drafting()
             (draft.reasoning if is_reasoning else draft.text).append(event.delta)
@@ -139,7 +143,7 @@ class Narrator:
     ) -> Iterator[Update]:
         makes_calls = any(isinstance(item, ToolUse) for item in items)
         held: list[OutputText] = []
-        if self._display.checks_answers and not makes_calls:
+        if self._holds_text and not makes_calls:
             held = [item for item in items if isinstance(item, OutputText)]
             items = [item for item in items if not isinstance(item, OutputText)]
         items = [item for item in items if not (isinstance(item, ToolUse) and item.is_answer)]
@@ -165,7 +169,7 @@ class Narrator:
         reasoning = "".join(item.content for item in items if isinstance(item, OutputReasoning))
         arguments = {item.tool_use_id: item.content for item in items if isinstance(item, ToolUse)}
         return (
-            (self._display.checks_answers or "".join(draft.text) == text)
+            (self._holds_text or "".join(draft.text) == text)
             and "".join(draft.reasoning) == reasoning
             and draft.arguments.keys() <= arguments.keys()
             and all(
@@ -178,7 +182,7 @@ class Narrator:
     def _output(self, item: Item, found: Mapping[str, ProviderToolResult], *, was_streamed: bool) -> Iterator[Update]:
         if isinstance(item, OutputReasoning) and item.content and not was_streamed:
             yield Text(item.item_id, item.content, is_reasoning=True)
-        elif isinstance(item, OutputText) and item.content and (self._display.checks_answers or not was_streamed):
+        elif isinstance(item, OutputText) and item.content and (self._holds_text or not was_streamed):
             yield Text(item.item_id, item.content)
         elif isinstance(item, ToolUse | ProviderToolUse):
             self._callers[item.tool_use_id] = self._agent
