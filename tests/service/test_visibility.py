@@ -207,6 +207,14 @@ async def test_only_an_agent_whose_answers_are_checked_holds_its_text_back(serve
     assert tokens == [["One ", "two."], ["One two."], ["One ", "two."]]
 
 
+async def test_a_rejected_answer_stays_hidden_once_the_agent_has_lost_its_check(serve):
+    before = await serve(create_app(Agent(ScriptedModel([SECRET, "Shown."]), validate=rejects)))
+    thread = (await before.post("/v1/chat", json={"message": "Go."})).json()["conversation_id"]
+    after = await serve(create_app(Agent(ScriptedModel())))
+    messages = (await after.get(f"/v1/conversations/{thread}")).json()["messages"]
+    assert [message["text"] for message in messages] == ["Go.", "Shown."]
+
+
 async def test_what_a_hook_edits_replaces_what_was_streamed(serve):
     def edit(ctx, response):
         response.items = [OutputReasoning("Hm."), OutputText("Edited.")]

@@ -143,7 +143,7 @@ class Narrator:
     ) -> Iterator[Update]:
         makes_calls = any(isinstance(item, ToolUse) for item in items)
         held: list[OutputText] = []
-        if self._holds_text and not makes_calls:
+        if (self._holds_text or accepted is False) and not makes_calls:
             held = [item for item in items if isinstance(item, OutputText)]
             items = [item for item in items if not isinstance(item, OutputText)]
         items = [item for item in items if not (isinstance(item, ToolUse) and item.is_answer)]
@@ -153,10 +153,10 @@ class Narrator:
             draft = None
         found = {item.tool_use_id: item for item in items if isinstance(item, ProviderToolResult)}
         told = [update for item in items for update in self._output(item, found, was_streamed=draft is not None)]
+        told += _citations(items)
         if told and draft is None:
             yield Step(self._agent)
         yield from told
-        yield from _citations(items) if told or draft else ()
         if held and accepted is None:
             self._told.difference_update(item.item_id for item in held)
         elif held and accepted:
