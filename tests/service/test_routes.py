@@ -224,3 +224,10 @@ async def test_only_its_owner_continues_a_conversation_and_only_if_the_server_is
     problem(await say("bob", conversation_id=first["conversation_id"]), 404, "conversation_not_found")
     problem(await say("ada", conversation_id="user-42"), 404, "conversation_not_found")
     assert (await say("ada", conversation_id=first["conversation_id"])).status_code == 200
+
+
+async def test_the_trace_says_in_words_why_a_request_was_refused(serve, spans, capture):
+    client = await serve(create_app(Agent(ScriptedModel(["Hello."]))))
+    thread = (await client.post("/v1/chat", json={"message": "Hi"})).json()["conversation_id"]
+    refused = problem(await client.post("/v1/chat", json={"conversation_id": thread}), 409, "nothing_to_do")
+    assert f"Refusal: {refused['detail']}" in spans.text()

@@ -44,6 +44,7 @@ _AGENT_ERRORS: dict[type[BaseException], tuple[int, str, str]] = {
 
 class Refusal(Exception):
     def __init__(self, status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(detail)
         self.status, self.code, self.detail, self.headers = status, code, detail, headers
 
 
