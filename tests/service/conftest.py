@@ -6,6 +6,7 @@ import pytest
 import uvicorn
 
 from tests.support.server import eventually, free_port
+from tests.support.stores import postgres, postgres_url  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Two replicas, each a process, on a real Redis."""
+"""Two replicas, each a process, on a real Redis or PostgreSQL."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from spanwise import RedisStore
+from tests.service.clients.shop import shared_store
 from tests.service.responses import frames, opened
 from tests.support.checks import ROOT
 from tests.support.server import free_port
@@ -17,13 +17,18 @@ from tests.support.server import free_port
 pytestmark = pytest.mark.integration
 
 
-async def test_each_replica_serves_the_runs_of_the_other(launch, redis_url):
+@pytest.fixture(params=["redis_url", "postgres_url"])
+def store_url(request):
+    return request.getfixturevalue(request.param)
+
+
+async def test_each_replica_serves_the_runs_of_the_other(launch, store_url):
     async with AsyncExitStack() as stack:
         clients, processes = [], []
         for port in (free_port(), free_port()):
             command = [sys.executable, "-m", "uvicorn", "--app-dir", ROOT, "--no-access-log", "--port", port]
             command += ["--factory", "tests.service.clients.shop:site"]
-            processes.append(launch(command, port, env=os.environ | {"STORE": redis_url}))
+            processes.append(launch(command, port, env=os.environ | {"STORE": store_url}))
             url = f"http://127.0.0.1:{port}/supervised/v1"
             clients.append(await stack.enter_async_context(httpx.AsyncClient(base_url=url, timeout=60)))
             clients[-1].headers["x-user"] = "ada"
@@ -73,5 +78,5 @@ async def test_each_replica_serves_the_runs_of_the_other(launch, redis_url):
         assert (await other.post("/chat", **request)).json()["answer"] == "Results: Waited."
         messages = (await other.get(path)).json()["messages"]
         assert [message["text"] for message in messages] == ["wait killed", "One moment.", "Results: Waited."]
-    keys = await RedisStore(redis_url).list_keys()
+    keys = await shared_store(store_url).list_keys()
     assert [key for key in keys if not key.endswith(".jsonl")] == ["conversations/waiting/.complete"]

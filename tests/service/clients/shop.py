@@ -1,4 +1,4 @@
-"""The service that the JavaScript clients, and the replicas on Redis, are tested against.
+"""The service that the JavaScript clients, and the replicas, are tested against.
 
 A message names a scene. `uvicorn --factory tests.service.clients.shop:site` serves it, on the store that STORE names.
 """
@@ -14,6 +14,7 @@ from spanwise import (
     File,
     MemoryStore,
     ModelFailure,
+    PostgresStore,
     RedisStore,
     RetryStrategy,
     RunContext,
@@ -80,8 +81,13 @@ def unreliable(request):
     return play(request)
 
 
+def shared_store(url):
+    store_class = RedisStore if url.startswith("redis") else PostgresStore
+    return store_class(url, lease=2)
+
+
 def site():
-    store = RedisStore(os.environ["STORE"], lease=2) if "STORE" in os.environ else MemoryStore()
+    store = shared_store(os.environ["STORE"]) if "STORE" in os.environ else MemoryStore()
     clerk = Agent(ScriptedModel(play), name="clerk", tools=[refund])
     agent = Agent(
         [ScriptedModel(unreliable), ScriptedModel(play)],
