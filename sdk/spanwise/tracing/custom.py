@@ -28,10 +28,11 @@ class TraceHandle:
 
     @property
     def trace_id(self) -> str | None:
+        """The trace's id in hex, as `agent-trace --trace` and `record_score` take it. None while tracing is off."""
         return self._span.trace_id
 
     def set(self, attributes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Add attributes."""
+        """Add attributes, as in `span.set(order=42)` or `span.set({"shop.order": 42})`."""
         self._span.set_known(user_attributes({**(attributes or {}), **more}))
 
     def log(self, message: str, /, **attributes: Any) -> None:
@@ -40,6 +41,7 @@ class TraceHandle:
         Span(encodable(message), fields, parent=self._span.as_parent(), part_of=self._span).end()
 
     def end(self, error: BaseException | None = None) -> None:
+        """End a span that no `with` block ends. Pass the exception to mark it as failed."""
         if error is not None:
             self._span.fail(error)
         self._span.end()
@@ -79,12 +81,21 @@ def _custom(name: str, attributes: Mapping[str, Any], **options: Any) -> Span:
 
 
 def with_trace(name: str, /, **attributes: Any) -> TraceHandle:
-    """A child of the current span."""
+    """A span for your own work, under the current span. Agents that run inside it become its children.
+
+        with with_trace("checkout", order=42) as span:
+            span.log("card accepted")
+
+    It also works with `async with`, and as a decorator.
+    """
     return TraceHandle(lambda: _custom(name, attributes))
 
 
 def new_trace(name: str, /, **attributes: Any) -> TraceHandle:
-    """Start a new trace now, linked to the current span."""
+    """Start a trace of its own now, linked to the current span: `with new_trace("nightly job"): ...`.
+
+    Use it for work that outlives the request that began it. Outside a `with` block, call `end()` when it is done.
+    """
 
     def start() -> Span:
         current = trace.get_current_span().get_span_context()

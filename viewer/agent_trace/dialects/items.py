@@ -33,6 +33,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_result(self) -> bool:
+        """Whether this is what a tool returned, or its error."""
         return self.type.startswith("tool_result")
 
     @property
