@@ -4,7 +4,7 @@ from typing import get_args
 
 import agent_trace
 import spanwise
-from spanwise import models, service, stores, temporal, testing, tracing
+from spanwise import evals, models, service, stores, temporal, testing, tracing
 
 project = html_title = "spanwise"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -24,7 +24,7 @@ autodoc_typehints = "none"
 python_maximum_signature_line_length = 100
 smartquotes = False
 
-_PACKAGES = (spanwise, models, service, stores, temporal, testing, tracing, agent_trace)
+_PACKAGES = (spanwise, evals, models, service, stores, temporal, testing, tracing, agent_trace)
 _PUBLIC = [getattr(package, name) for package in _PACKAGES for name in package.__all__] + [*get_args(spanwise.Event)]
 
 
