@@ -76,7 +76,7 @@ def _direct(provider: Provider, model: str, options: dict[str, Any]) -> Model:
 
 
 def openai_model(model: str, **options: Any) -> Model:
-    """An OpenAI model: `openai_model("gpt-4.1-mini")`. The key is `OPENAI_API_KEY` unless one is given.
+    """An OpenAI model: `openai_model("gpt-5.4-mini")`. The key is `OPENAI_API_KEY` unless one is given.
 
     Every factory takes these options:
 
@@ -97,7 +97,7 @@ def openai_model(model: str, **options: Any) -> Model:
 
 
 def openrouter_model(model: str, **options: Any) -> Model:
-    """A model on OpenRouter: `openrouter_model("anthropic/claude-sonnet-4.5")`.
+    """A model on OpenRouter: `openrouter_model("anthropic/claude-sonnet-4.6")`.
 
     The key is `OPENROUTER_API_KEY`. The options are those of `openai_model`.
     """
@@ -121,7 +121,7 @@ def anthropic_model(model: str, **options: Any) -> Model:
 
 
 def gemini_model(model: str, **options: Any) -> Model:
-    """A model on the Gemini API: `gemini_model("gemini-2.5-flash")`.
+    """A model on the Gemini API: `gemini_model("gemini-3.5-flash")`.
 
     The key is `GEMINI_API_KEY` or `GOOGLE_API_KEY`. The options are those of `openai_model`.
     """
@@ -137,7 +137,7 @@ def azure_model(model: str, *, api_version: str | None = None, base_model: str |
     Args:
         model: The deployment's name.
         api_version: Defaults to `AZURE_API_VERSION`, and then to litellm's choice.
-        base_model: The model behind the deployment, such as "gpt-4.1", which gives its prices and parameters.
+        base_model: The model behind the deployment, such as "gpt-5.4", which gives its prices and parameters.
     """
     route = _route(providers.AZURE, model, **options)
     route = replace(route, listed_name=base_model or model)
@@ -159,7 +159,7 @@ def vertex_model(
     credentials: str | dict[str, Any] | None = None,
     **options: Any,
 ) -> Model:
-    """A model on Vertex AI: `vertex_model("gemini-2.5-flash", project="acme", location="europe-west1")`.
+    """A model on Vertex AI: `vertex_model("gemini-3.5-flash", project="acme", location="europe-west1")`.
 
     It needs the `vertex` extra. Models other than Gemini and Claude go through `litellm.acompletion`. An `api_key` is
     an access token to use in place of credentials. The other options are those of `openai_model`.
@@ -191,7 +191,7 @@ def litellm_model(model: str, **options: Any) -> Model:
     """
     prefix, name = _split_name(model)
     if not prefix:
-        raise ValueError(f'The model "{model}" names no provider. Write it as in "openai:gpt-4.1-mini".')
+        raise ValueError(f'The model "{model}" names no provider. Write it as in "openai:gpt-5.4-mini".')
     other = Provider(
         _CONVENTIONAL_NAMES.get(prefix, prefix),
         prefix,
@@ -235,7 +235,7 @@ _SHORTHANDS: dict[str, Callable[..., Model]] = {
 
 
 def resolve_model(model: str | Model, **options: Any) -> Model:
-    """The model that a shorthand stands for, with these factory options: `resolve_model("openai:gpt-4.1", top_p=0.9)`.
+    """The model that a shorthand stands for, with these factory options: `resolve_model("openai:gpt-5.4", top_p=0.9)`.
 
     Any other "provider:model" or "provider/model" is a `litellm_model`. A model object is returned as it is.
     """
@@ -252,7 +252,7 @@ def resolve_model(model: str | Model, **options: Any) -> Model:
 
 
 def model_info(name: str) -> ModelInfo | None:
-    """A model's limits and prices, as in `model_info("openai:gpt-4.1-mini")`. None if unknown or unreachable.
+    """A model's limits and prices, as in `model_info("openai:gpt-5.4-mini")`. None if unknown or unreachable.
 
     They come from litellm's table, or from OpenRouter's own list for its models. It blocks, since it may have to import
     litellm or make a request.
