@@ -97,6 +97,12 @@ def guarded(build: Callable[[Redact | None], Any]) -> Any:
         return None
 
 
+def redacted(text: str) -> str | None:
+    """What a span may hold of this text, or None if the user's `redact` raises."""
+    cleaned: str | None = guarded(lambda redact: redact_text(encodable(text), redact))
+    return cleaned
+
+
 @cache
 def _report_dropped(error_type: str) -> None:
     logger.warning("Redacting or encoding raised %s, so that content is left out of the trace.", error_type)
@@ -109,7 +115,11 @@ def file_digest(item: FileItem) -> tuple[str, int | None]:
 
 
 def item_size(item: Item) -> int:
-    return len(item.content.partition(",")[2].rstrip("=")) * 3 // 4 if isinstance(item, FileItem) else len(item.content)
+    """Characters for text. For a file, the bytes in its data URL, worked out without decoding it."""
+    if not isinstance(item, FileItem):
+        return len(item.content)
+    base64_text = item.content.partition(",")[2].rstrip("=")
+    return len(base64_text) * 3 // 4
 
 
 def _file_part(item: FileItem) -> dict[str, Any]:
@@ -143,13 +153,19 @@ def _part(item: Item, redact: Redact | None) -> dict[str, Any]:
 
 def to_message(item: Item) -> dict[str, Any] | None:
     part = guarded(lambda redact: _part(item, redact))
-    role = "assistant" if isinstance(item, OutputItem) else "tool" if isinstance(item, ResultItem) else "user"
-    return part and {"role": role, "parts": [part]}
+    return None if part is None else {"role": _role(item), "parts": [part]}
+
+
+def _role(item: Item) -> str:
+    if isinstance(item, OutputItem):
+        return "assistant"
+    return "tool" if isinstance(item, ResultItem) else "user"
 
 
 def fit(value: Any, cap: int) -> tuple[str, bool]:
     """`value` as valid JSON of at most `cap` bytes, and whether it had to be cut."""
     encoded = msgspec.json.encode(value)
+    # The longest that any string, list or object may be. It starts just under the cap, and falls until the whole fits.
     limit = max(cap - 300, cap // 2)
     was_cut = False
     while len(encoded) > cap:

@@ -25,7 +25,7 @@ _OUR_FILE = re.compile(r"\d{8}T\d{6}-\d+-[0-9a-f]{8}\.(otlp|unfinished|scores)\.
 def prepare_folder(folder: Path) -> None:
     """Make a folder for traces, private to this user and hidden from git."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Not in a folder that holds other things, which it would hide from git too. A full disk can leave it empty.
+    # Only an empty folder is hidden, since other files would be hidden too. A full disk can leave an empty .gitignore.
     if all(path.name == ".gitignore" and not path.stat().st_size for path in folder.iterdir()):
         (folder / ".gitignore").write_text("*\n")
 
@@ -133,8 +133,10 @@ class DirectoryProcessor(ExportQueue):
             elif (span.start_time or 0) <= started_before:
                 spans[span_id] = span
         self._written &= spans.keys()
+        # The file is replaced once all its spans have ended, or it has grown too large for those still open.
+        size_limit = MAX_FILE_BYTES * (1 + len(spans) // 1000)
         outdated = None
-        if self._file and (not self._written or self._file.size > MAX_FILE_BYTES * (1 + len(spans) // 1000)):
+        if self._file and (not self._written or self._file.size > size_limit):
             outdated, self._file, self._written = self._file, None, set()
         new = [span for span_id, span in spans.items() if span_id not in self._written and not span.end_time]
         try:

@@ -25,12 +25,13 @@ MAX_BATCH_BYTES = 3_000_000
 MAX_QUEUED_BYTES = 512_000_000
 MAX_BACKOFF = 5.0
 MAX_RETRY_AFTER = 300.0
-# Exit waits this long for a destination that takes nothing, and at most that long for one that is catching up.
+# How long exit waits for a destination that takes nothing.
 EXIT_WAIT = 3.0
+# How long it waits, at most, for one that is catching up.
 LONGEST_EXIT_WAIT = 20.0
 # An ended span holds this much memory besides its text. It is also more than it takes on the wire.
 _SPAN_OVERHEAD = 3_000
-# The trace of any span that sending itself starts, as an instrumented HTTP client does. Sending those would never end.
+# An instrumented HTTP client makes a span for each export. Those get this trace id and are not sent, or it would loop.
 _SENDING_TRACE_ID = 0x5E4D_0000_0000_0000_0000_0000_0000_0001
 _NO_ANSWER = "it did not answer in time"
 
@@ -262,7 +263,7 @@ def _estimate_bytes(span: "ReadableSpan") -> int:
 def _stop_tracing_this_thread() -> None:
     unsampled = trace.NonRecordingSpan(trace.SpanContext(_SENDING_TRACE_ID, 1, is_remote=False))
     quiet = trace.set_span_in_context(unsampled)
-    # Where OTel has this private switch, it also spares an application whose sampler ignores the parent.
+    # A sampler may ignore the unsampled parent, so OTel's private switch is set too, in versions that have it.
     if switch := getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", None):
         quiet = context.set_value(switch, True, quiet)
     context.attach(quiet)

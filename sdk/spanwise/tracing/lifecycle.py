@@ -33,7 +33,7 @@ _open_spans: set[weakref.ref[OpenSpan]] = set()
 _open_runs: set[weakref.ref[OpenSpan]] = set()
 _skips_exit_handlers = False
 _has_multiprocessing_finalizer = False
-# While it still hangs, no run waits for another flush.
+# The last flush that failed. While it still hangs, no run waits for another.
 _failed_flush: flushing.BackgroundCall | None = None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from spanwise.items import Item, ToolDef, encodable
 from spanwise.tracing import content
@@ -23,6 +23,16 @@ class _Recorded:
     preview: tuple[str, bool] | None = None
 
 
+class _Definition(NamedTuple):
+    """Instructions or tools as JSON, and the first model span that held them."""
+
+    # Keeps the tools alive, because definitions are looked up by their `id()`.
+    source: object
+    text: str
+    was_cut: bool
+    first_span_id: str | None
+
+
 class MessageLog:
     """The messages of one agent run."""
 
@@ -35,7 +45,7 @@ class MessageLog:
         self._by_value: dict[Item, _Recorded] = {}
         self._count = 0
         self._last_request: tuple[str | None, list[int]] = (None, [])
-        self._definitions: dict[object, tuple[object, str, bool, str | None]] = {}
+        self._definitions: dict[object, _Definition] = {}
 
     def start(self, item_type: str, origin: Origin, parent: Span, start_time: int | None = None) -> Span | None:
         if not parent.recording:
@@ -77,7 +87,7 @@ class MessageLog:
         return recorded
 
     def _find(self, item: Item) -> _Recorded | None:
-        """The record of this very content. An item that a hook has changed is recorded again."""
+        """The record of the item as it now reads. One that a hook has changed or added is recorded here."""
         entry = self._by_item_id.get(item.item_id)
         if entry and (entry.item is item or entry.item == item):
             # The run may hold a newer copy, with another status. Keeping that one makes the next look-up quick.
@@ -97,18 +107,24 @@ class MessageLog:
     ) -> None:
         entries = [entry for item in items if (entry := self._find(item))]
         self._list_messages(span, [entry.index for entry in entries])
-        span.otel.set_attribute("spanwise.request.omitted_messages", len(items) - self._preview(span, entries))
+        previewed = self._preview(span, entries)
+        span.otel.set_attribute("spanwise.request.omitted_messages", len(items) - previewed)
         if instructions:
             self._define(span, "gen_ai.system_instructions", "spanwise.request.instructions_span", instructions)
         if tools:
             self._define(span, "gen_ai.tool.definitions", "spanwise.request.tools_span", list(tools))
 
     def _list_messages(self, span: Span, indexes: list[int]) -> None:
-        """Parallel results and edits break the ranges up, so a long list goes on from the last request's."""
-        (base, earlier), self._last_request = self._last_request, (span.span_id, indexes)
+        """Name the request's messages, as in "0-7,9".
+
+        Parallel results and edits make that list long. A long one says how much of the last request it repeats, and
+        names only the rest.
+        """
+        last_span_id, last_indexes = self._last_request
+        self._last_request = (span.span_id, indexes)
         ranges = _ranges(indexes)
-        if len(ranges) > _MAX_RANGES_LENGTH and (shared := sum(takewhile(bool, map(eq, earlier, indexes)))):
-            span.set_known({"spanwise.request.base_span": base, "spanwise.request.base_messages": shared})
+        if len(ranges) > _MAX_RANGES_LENGTH and (shared := _common_prefix_length(last_indexes, indexes)):
+            span.set_known({"spanwise.request.base_span": last_span_id, "spanwise.request.base_messages": shared})
             ranges = _ranges(indexes[shared:])
         span.otel.set_attribute("spanwise.request.messages", ranges)
 
@@ -134,17 +150,23 @@ class MessageLog:
         return len(newest)
 
     def _define(self, span: Span, key: str, pointer: str, source: str | list[ToolDef]) -> None:
+        """Put instructions or tools in `key`. If they are long and an earlier span has them, name it in `pointer`."""
         identity = source if isinstance(source, str) else tuple(map(id, source))
         if identity not in self._definitions:
             value = content.guarded(lambda redact: _definition(source, redact))
             if value is None:
                 return
-            self._definitions[identity] = (source, *content.fit(value, FULL_BYTES), span.span_id)
-        _, text, was_cut, holder = self._definitions[identity]
-        if holder is None or holder == span.span_id or len(text) <= PREVIEW_BYTES:
+            self._definitions[identity] = _Definition(source, *content.fit(value, FULL_BYTES), span.span_id)
+        _, text, was_cut, first_span_id = self._definitions[identity]
+        if first_span_id is None or first_span_id == span.span_id or len(text) <= PREVIEW_BYTES:
             span.set_fitted(key, text, was_cut)
         else:
-            span.otel.set_attribute(pointer, holder)
+            span.otel.set_attribute(pointer, first_span_id)
+
+
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    leading_matches = takewhile(bool, map(eq, first, second))
+    return sum(leading_matches)
 
 
 def _fit_preview(message: dict[str, Any] | None) -> tuple[str, bool] | None:

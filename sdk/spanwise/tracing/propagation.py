@@ -1,3 +1,5 @@
+"""Carries the current trace to another process, in headers."""
+
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 

@@ -108,6 +108,7 @@ class Dispatcher:
 dispatcher = Dispatcher()
 _joined: WeakSet[trace.TracerProvider] = WeakSet()
 _private: "TracerProvider | None" = None
+# The global provider and our processors when last seen, and the tracer that they gave.
 _resolved: tuple[trace.TracerProvider | None, tuple[Any, ...], trace.Tracer | None] = (None, (), None)
 _resolving = threading.RLock()
 
@@ -121,10 +122,12 @@ def current_tracer() -> trace.Tracer | None:
     """None when spans would go nowhere. The application may set its provider at any time, so ask for each span."""
     global _resolved
     provider, processors = trace.get_tracer_provider(), dispatcher.processors
-    if _resolved[0] is not provider or _resolved[1] is not processors:
+    last_provider, last_processors, tracer = _resolved
+    if last_provider is not provider or last_processors is not processors:
         with _resolving:
-            _resolved = (provider, processors, _resolve(bool(processors)))
-    return _resolved[2]
+            tracer = _resolve(bool(processors))
+            _resolved = (provider, processors, tracer)
+    return tracer
 
 
 def _resolve(has_processors: bool) -> trace.Tracer | None:

@@ -15,18 +15,17 @@ from spanwise.tracing import content, metrics
 from spanwise.tracing.content import PREVIEW_BYTES
 from spanwise.tracing.messages import MessageLog
 from spanwise.tracing.provider import current_diversion, logger
-from spanwise.tracing.span import Span, user_attributes
+from spanwise.tracing.span import Span, user_attributes, without_none
 from spanwise.usage import Usage
 
-_IDS = r"[0-9a-fA-F]{32} [0-9a-fA-F]{16}"
-
-
-def _known(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in attributes.items() if value is not None}
+_TRACE_AND_SPAN_ID = r"[0-9a-fA-F]{32} [0-9a-fA-F]{16}"
 
 
 def hiding_attributes(conversation_id: str) -> dict[str, str]:
-    """A run's `attributes` that keep its id off spans, if that is a secret but does not look it, as in version 0.1."""
+    """Run attributes that put a digest on spans in place of this conversation id.
+
+    Ids that the service issues are hidden anyway. Those that 0.1.0 issued are secrets too, but look like any other id.
+    """
     is_hidden = shown_id(conversation_id) != conversation_id
     return {} if is_hidden else {"gen_ai.conversation.id": digest(conversation_id)}
 
@@ -41,7 +40,7 @@ class _MeasuredSpan(Span):
     ) -> None:
         self._labels, self.measured = labels, measured
         self._started = time.perf_counter()
-        super().__init__(name, _known(labels | attributes), **options)
+        super().__init__(name, without_none(labels | attributes), **options)
 
     def _measure(self, labels: dict[str, Any]) -> None:
         self.duration.record(time.perf_counter() - self._started, labels)
@@ -49,7 +48,7 @@ class _MeasuredSpan(Span):
     def end(self, end_time: int | None = None) -> None:
         try:
             if self.measured:
-                self._measure(_known(self._labels | {"error.type": self.error_type}))
+                self._measure(without_none(self._labels | {"error.type": self.error_type}))
         except Exception:
             logger.exception("Could not record a metric.")
         super().end(end_time)
@@ -96,7 +95,7 @@ class AgentSpan(_MeasuredSpan):
 
     def link_to(self, trace_id: str | None, span_id: str | None) -> None:
         """Link to the span that this run goes on from. The ids are stored ones, and may be anything."""
-        if self.recording and trace_id and span_id and re.fullmatch(_IDS, f"{trace_id} {span_id}"):
+        if self.recording and trace_id and span_id and re.fullmatch(_TRACE_AND_SPAN_ID, f"{trace_id} {span_id}"):
             self.otel.add_link(trace.SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True))
 
     def set_active_agent(self, name: str) -> None:
@@ -109,8 +108,7 @@ class AgentSpan(_MeasuredSpan):
     def answer_sent_back(self, check: str, problem: str) -> None:
         span = Span("answer sent back", {"spanwise.type": "custom", "spanwise.answer.check": check}, part_of=self)
         if self.messages.capture:
-            text = content.guarded(lambda redact: content.redact_text(encodable(problem), redact))
-            span.set_content("spanwise.answer.problem", text, PREVIEW_BYTES)
+            span.set_content("spanwise.answer.problem", content.redacted(problem), PREVIEW_BYTES)
         span.end()
 
     def gave_stored_result(self, trace_id: str | None, span_id: str | None) -> None:
@@ -129,7 +127,7 @@ class AgentSpan(_MeasuredSpan):
         self.otel.set_attributes({"gen_ai.response.finish_reasons": (finish_reason,), "spanwise.turns": turns})
         if (active := self.shared["gen_ai.agent.name"]) != self._labels["gen_ai.agent.name"]:
             self.otel.set_attribute("spanwise.answered_by", active)
-        if self.messages.capture and (text := content.guarded(lambda redact: content.redact_text(answer, redact))):
+        if self.messages.capture and (text := content.redacted(answer)):
             _set_output(self, [{"type": "text", "content": text}], finish_reason)
 
     def backoff(self, seconds: float) -> Span:
@@ -209,8 +207,9 @@ class ModelSpan(_MeasuredSpan):
         }
 
     def set_tool_settings(self, tool_choice: str | None, provider_tools: Sequence[str]) -> None:
-        self.set_known({"spanwise.request.tool_choice": tool_choice})
-        self.set_known({"spanwise.request.provider_tools": provider_tools or None})
+        self.set_known(
+            {"spanwise.request.tool_choice": tool_choice, "spanwise.request.provider_tools": provider_tools or None}
+        )
 
     def first_chunk(self) -> None:
         self._first_chunk = time.perf_counter() - self._started
@@ -236,7 +235,7 @@ class ModelSpan(_MeasuredSpan):
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
-                # Not also the draft's `cache_write`: Langfuse would add a count that it does not know to the total.
+                # The name that Phoenix and Langfuse read. Given `cache_write` too, Langfuse would count both.
                 "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
                 "spanwise.cost": usage.cost,
@@ -284,21 +283,20 @@ class ToolSpan(_MeasuredSpan):
         self.otel.add_event("spanwise.tool.retry", {"spanwise.attempt.number": attempt, "error.type": error_type})
 
     def decided(self, decision: str, by: str | None, edited_arguments: str | None) -> None:
-        edited = edited_arguments is not None or None
         self.set_known({"spanwise.approval.decision": decision, "spanwise.approval.by": by and encodable(by)})
-        self.set_known({"spanwise.approval.edited": edited})
-        if edited_arguments and self._messages.capture and self.recording:
-            text = content.guarded(lambda redact: content.redact_text(edited_arguments, redact))
-            self.set_content("spanwise.approval.arguments", text and parse_object(text), PREVIEW_BYTES)
+        if edited_arguments is None or not self.recording:
+            return
+        self.otel.set_attribute("spanwise.approval.edited", True)
+        if self._messages.capture and (text := content.redacted(edited_arguments)):
+            self.set_content("spanwise.approval.arguments", parse_object(text), PREVIEW_BYTES)
 
     def handed_off(self, agent: str | None) -> None:
-        self.set_known({"gen_ai.transfer.mode": agent and "pass_control", "gen_ai.transfer.target.name": agent})
+        if agent:
+            self.set_known({"gen_ai.transfer.mode": "pass_control", "gen_ai.transfer.target.name": agent})
 
     def progress(self, text: str) -> None:
         if self.recording:
-            shown = self._messages.capture and content.guarded(
-                lambda redact: content.redact_text(encodable(text), redact)
-            )
+            shown = content.redacted(text) if self._messages.capture else None
             self.otel.add_event("spanwise.tool.progress", {"spanwise.progress.text": shown[:1000]} if shown else None)
 
     def paused(self) -> None:
@@ -311,8 +309,14 @@ class ToolSpan(_MeasuredSpan):
             self.otel.set_attribute("spanwise.tool.ends_run", True)
         if self._messages.capture and self.recording and self.error_type is None:
             responses = [part["response"] for part in self._messages.parts(recorded)]
-            result: Any = responses or None
-            if len(responses) == 1:
-                result = (isinstance(responses[0], str) and parse_object(responses[0])) or responses[0]
-            self.set_content("gen_ai.tool.call.result", result, PREVIEW_BYTES)
+            self.set_content("gen_ai.tool.call.result", _as_one_result(responses), PREVIEW_BYTES)
         return recorded
+
+
+def _as_one_result(responses: list[Any]) -> Any:
+    """Several parts are a list. A single one stands alone, and is parsed if it is a JSON object."""
+    if len(responses) != 1:
+        return responses or None
+    only = responses[0]
+    parsed = parse_object(only) if isinstance(only, str) else None
+    return parsed or only

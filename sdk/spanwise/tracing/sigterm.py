@@ -28,7 +28,7 @@ class SigtermGuard:
         self._send_wait = send_wait
         self.is_terminating = False
         self._postponements = 0
-        self._has_looked = False
+        self._has_looked_for_uvicorn = False
         self._blocked_for_fork = threading.local()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._before_fork, after_in_parent=self._unblock, after_in_child=self._in_child)
@@ -42,8 +42,8 @@ class SigtermGuard:
     def install(self) -> None:
         """Take the signal if nothing else has. Only the main thread can."""
         handler = signal.getsignal(signal.SIGTERM)
-        if not self._has_looked:
-            self._has_looked = True
+        if not self._has_looked_for_uvicorn:
+            self._has_looked_for_uvicorn = True
             self._follow_uvicorn(handler)
         is_free = handler is signal.SIG_DFL and not self.is_terminating
         if is_free and threading.current_thread() is threading.main_thread() and not _has_native_handler():
@@ -117,16 +117,17 @@ class SigtermGuard:
 
     def _before_fork(self) -> None:
         # Python forgets a signal that reaches a new child too early, so `start(); terminate()` would end nothing.
-        self._blocked_for_fork.value = self._is_installed() and signal.SIGTERM not in signal.pthread_sigmask(
-            signal.SIG_BLOCK, [signal.SIGTERM]
-        )
+        self._blocked_for_fork.value = False
+        if self._is_installed():
+            already_blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            self._blocked_for_fork.value = signal.SIGTERM not in already_blocked
 
     def _unblock(self) -> None:
         if getattr(self._blocked_for_fork, "value", False):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def _in_child(self) -> None:
-        self.is_terminating = self._has_looked = False
+        self.is_terminating = self._has_looked_for_uvicorn = False
         self.uninstall()
         self._unblock()
 
@@ -147,5 +148,6 @@ def _has_native_handler() -> bool:
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         for line in status:
             if line.startswith(b"SigCgt:"):
-                return bool(int(line.split()[1], 16) & 1 << (signal.SIGTERM - 1))
+                caught_signals = int(line.split()[1], 16)
+                return bool(caught_signals & (1 << (signal.SIGTERM - 1)))
     return False

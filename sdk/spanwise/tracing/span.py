@@ -20,6 +20,10 @@ from spanwise.tracing.provider import Diversion, current_diversion, current_trac
 _length_limits: dict[trace.Tracer | None, int] = {}
 
 
+def without_none(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if value is not None}
+
+
 def user_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Values that every exporter can encode: one that it cannot would cost the whole batch."""
     return {key: _attribute(value) for key, value in attributes.items() if value is not None}
@@ -83,13 +87,16 @@ class Span:
         return f"{trace_id:032x}" if trace_id else None
 
     def as_parent(self) -> Context:
+        """The context in which a new span becomes this one's child."""
         return self._context or trace.set_span_in_context(self.otel)
 
     def set_known(self, attributes: Mapping[str, Any]) -> None:
-        if self.recording:
-            self.otel.set_attributes({key: value for key, value in attributes.items() if value is not None})
+        """Set the attributes whose value is not None."""
+        if self.recording and (known := without_none(attributes)):
+            self.otel.set_attributes(known)
 
     def set_content(self, key: str, value: Any, cap: int) -> None:
+        """Set `value` as JSON, cut to `cap` bytes. The caller has already redacted it."""
         if value is not None and (fitted := content.guarded(lambda _: content.fit(value, cap))):
             self.set_fitted(key, *fitted)
 
@@ -111,9 +118,8 @@ class Span:
         if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit) and error_type is None:
             self.otel.set_attribute("spanwise.cancelled", True)
             return
-        self.error_type = error_type or (
-            error.kind if isinstance(error, ModelFailure | ModelError) else type(error).__name__
-        )
+        own_type = error.kind if isinstance(error, ModelFailure | ModelError) else type(error).__name__
+        self.error_type = error_type or own_type
         if not self.recording:
             return
         event = describe_exception(error, content.capturing(self.diversion))
@@ -122,12 +128,13 @@ class Span:
         self.otel.set_status(trace.StatusCode.ERROR, event.get("exception.message"))
 
     def end(self, end_time: int | None = None) -> None:
-        self.recording, was_recording = False, self.recording
+        if not self.recording:
+            return
+        self.recording = False
         try:
-            if was_recording:
-                self.otel.end(end_time)
-                if self._is_watched:
-                    lifecycle.span_ended(self)
+            self.otel.end(end_time)
+            if self._is_watched:
+                lifecycle.span_ended(self)
         except Exception:
             logger.exception("Could not end a span.")
 

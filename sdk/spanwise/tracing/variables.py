@@ -50,7 +50,7 @@ def number(name: str, lowest: float, highest: float) -> float | None:
 
 
 def check_spelling() -> None:
-    """Refuse a variable that is almost one that is not set, and a content mode that does not exist."""
+    """Refuse an unknown content mode, and a misspelt `OTEL_*` name unless the right one is set too."""
     from opentelemetry import environment_variables as api_names
     from opentelemetry.sdk import environment_variables as sdk_names
 
