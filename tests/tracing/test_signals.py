@@ -182,6 +182,24 @@ def test_a_terminated_child_dies_at_once_or_with_its_own_spans_saved(tmp_path):
     ]
 
 
+def test_an_idle_pool_worker_keeps_the_default_action_so_that_its_pool_can_end_it(tmp_path):
+    code = f"""
+        import multiprocessing
+        configure_tracing(otlp_endpoint="http://127.0.0.1:{free_port()}")
+        def has_default_action():
+            return signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        def work():
+            with with_trace("job"):
+                return has_default_action()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(*(pool.apply(task) for task in (has_default_action, work, has_default_action)))
+    """
+    (tmp_path / "main.py").write_text(script(code))
+    done = run_python("import subprocess, sys; subprocess.call([sys.executable, 'main.py'])", tmp_path)
+    assert done.stdout.split() == ["True", "False", "True"], done.stderr
+
+
 async def test_process_1_outlives_sigterm_as_it_would_without_us_and_sends_before_the_kill(tmp_path):
     unshare = ["unshare", "--map-root-user", "--pid", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:

@@ -43,9 +43,10 @@ def is_watching() -> bool:
 
 
 def span_started(span: OpenSpan, *, is_run: bool) -> None:
-    if not _open_spans:
-        prepare_for_exit()
+    is_first = not _open_spans
     _open_spans.add(weakref.ref(span, _open_spans.discard))
+    if is_first:
+        prepare_for_exit()
     if is_run:
         _open_runs.add(weakref.ref(span, _open_runs.discard))
 
@@ -57,6 +58,8 @@ def span_ended(span: OpenSpan) -> None:
     _open_runs.discard(reference)
     if (was_run or not _open_spans) and _may_stop_unannounced():
         _flush_if_idle(span.otel)
+        if _is_idle_pool_worker():
+            _sigterm.uninstall()
 
 
 def score_recorded() -> None:
@@ -83,7 +86,7 @@ def _flush_if_idle(ended: object) -> None:
         if not flush.succeeds_by(time.monotonic() + AFTER_RUN_WAIT + 0.1):
             _failed_flush = flush
         elif _skips_exit_handlers and not _open_spans:
-            # Nothing is left to save, and only the default action is sure to end a worker that its pool terminates.
+            # Nothing is left to save.
             _sigterm.uninstall()
     flushing.warn_of_trouble()
 
@@ -107,7 +110,8 @@ class _EnclosingSpan:
 def prepare_for_exit() -> None:
     """Hook the ways out that run no exit handler. It is called again and again, since others undo such hooks."""
     global _has_multiprocessing_finalizer, _skips_exit_handlers
-    _sigterm.install()
+    if not _is_idle_pool_worker():
+        _sigterm.install()
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process() and not _has_multiprocessing_finalizer:
         from multiprocessing.util import Finalize
@@ -115,7 +119,21 @@ def prepare_for_exit() -> None:
         _has_multiprocessing_finalizer = True
         Finalize(None, _at_multiprocessing_exit, exitpriority=0)
         # A pool kills its workers as soon as it has their results.
-        _skips_exit_handlers |= "PoolWorker" in multiprocessing.current_process().name
+        _skips_exit_handlers |= _is_pool_worker()
+
+
+def _is_pool_worker() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and "PoolWorker" in multiprocessing.current_process().name
+
+
+def _is_idle_pool_worker() -> bool:
+    """Such a worker must keep SIGTERM's default action.
+
+    Python misses a signal that comes just as a thread begins to wait for a lock. The worker would then wait for its
+    next task for ever, and the pool for the worker.
+    """
+    return not _open_spans and _is_pool_worker()
 
 
 def prepare_again_at_next_span() -> None:
