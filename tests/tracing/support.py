@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import textwrap
 import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import grpc
 from aiohttp import web
@@ -61,6 +63,21 @@ def running(code, cwd, *, first="", through=(), **variables):
             yield process
         finally:
             process.kill()
+
+
+def signal_when_blocked(pid, number=signal.SIGTERM):
+    """Python runs no handler for a signal that comes just as its main thread begins to wait, so let that begin."""
+
+    def states():
+        return {path.read_text().rpartition(") ")[2][0] for path in Path(f"/proc/{pid}/task").glob("*/stat")}
+
+    for _ in range(2000):
+        # A thread may end while it is read.
+        with suppress(OSError):
+            if states() <= {"S"}:
+                break
+        time.sleep(0.01)
+    os.kill(pid, number)
 
 
 @dataclass

@@ -15,7 +15,16 @@ import pytest
 
 from tests.support.checks import read_spans, run_python
 from tests.support.server import eventually, free_port
-from tests.tracing.support import PROTOCOLS, Answer, assert_each_once, cancelled, receiving, running, script
+from tests.tracing.support import (
+    PROTOCOLS,
+    Answer,
+    assert_each_once,
+    cancelled,
+    receiving,
+    running,
+    script,
+    signal_when_blocked,
+)
 
 OPEN_SPANS = ["execute_tool hang", "invoke_agent agent"]
 UNHANDLED = {
@@ -43,7 +52,7 @@ UNHANDLED = {
 def terminate(process):
     """Signal it once it is ready. Returns what it printed after that, and to stderr."""
     assert process.stdout.readline(), process.stderr.read()
-    process.terminate()
+    signal_when_blocked(process.pid)
     return process.communicate(timeout=60)
 
 
@@ -163,7 +172,8 @@ def test_a_terminated_child_dies_at_once_or_with_its_own_spans_saved(tmp_path):
         def work():
             with with_trace("child"):
                 started.set()
-                time.sleep(600)
+                while True:
+                    time.sleep(0.05)
         with with_trace("parent"):
             started = context.Event()
             for target in [lambda: time.sleep(600)] * 20 + [work]:
@@ -216,7 +226,7 @@ async def test_process_1_outlives_sigterm_as_it_would_without_us_and_sends_befor
     """
     with receiving() as receiver, running(code, tmp_path, through=unshare, **receiver.variables) as process:
         assert process.stdout.readline(), process.stderr.read()
-        os.kill(int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()), signal.SIGTERM)
+        signal_when_blocked(int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()))
         await eventually(lambda: cancelled(receiver.spans) == OPEN_SPANS)
         assert process.communicate("\n") == ("Done.\n", "") and process.returncode == 0
 
