@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import subprocess
+import traceback
 
 import pytest
 
@@ -280,3 +281,21 @@ async def test_the_task_tools_are_safe_under_parallel_calls(store):
     )
     pending, last, missing = results((await Agent(model, tools=task_tools(store)).run("Go.")).history)[-3:]
     assert pending.count('"id"') == 1 and '"done"' in last and "no task 0" in missing
+
+
+@pytest.mark.parametrize("password", ["secret/x", "secret#x", "secret?x", "x[secret]x", "1/secret", "1?secret"])
+def test_a_redis_password_that_is_not_encoded_is_not_quoted(password):
+    url = f"redis://ada:{password}@cache.invalid:6379/0"
+    with pytest.raises(ValueError, match="percent-encoded") as raised:
+        RedisStore(url)
+    assert "secret" not in "".join(traceback.format_exception(raised.value)) and raised.value.__context__ is None
+
+
+def test_only_a_url_that_cannot_work_is_refused():
+    for url in ("redis://:a@b%2F@cache.invalid/1", "rediss://cache.invalid?username=a@b", "unix:///run/a@b.sock"):
+        RedisStore(url)
+    for store in (RedisStore, PostgresStore):
+        with pytest.raises(TypeError, match="must be a string, not NoneType"):
+            store(None)
+    with pytest.raises(ValueError, match="takes a folder"):
+        DiskStore("postgresql://ada:secret@db.invalid/shop")

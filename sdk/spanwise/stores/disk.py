@@ -15,6 +15,8 @@ class DiskStore(BlockingStore):
     """A file for each key under the folder `path`, private to the user. Each change is on the disk when it returns."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise ValueError("DiskStore takes a folder. For a URL, use PostgresStore or RedisStore.")
         super().__init__()
         self._root = Path(path).expanduser().resolve()
 

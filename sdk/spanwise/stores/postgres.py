@@ -112,6 +112,8 @@ def _name(key: str) -> bytes:
 
 def _read_url(psycopg: ModuleType, url: str) -> dict[str, Any]:
     """libpq quotes what it cannot parse, and takes part of a password with @ or / in it for the host or the port."""
+    if not isinstance(url, str):
+        raise TypeError(f"The Postgres URL must be a string, not {type(url).__name__}.")
     try:
         settings: dict[str, Any] | None = psycopg.conninfo.conninfo_to_dict(url)
     except psycopg.ProgrammingError:

@@ -1,7 +1,9 @@
 """A store in Redis, which replicas can share."""
 
 import re
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from spanwise.errors import import_extra
 from spanwise.stores.leases import Lease
@@ -71,6 +73,7 @@ class RedisStore(NetworkedStore):
     def __init__(self, url: str, *, prefix: str = "spanwise:", lease: float = 10) -> None:
         super().__init__(lease)
         self._redis = import_extra("redis", "redis")
+        _check_url(url)
         pool = self._redis.BlockingConnectionPool.from_url(
             url,
             max_connections=_CONNECTIONS,
@@ -134,3 +137,19 @@ class RedisStore(NetworkedStore):
 
     def _send_release(self, leases: list[Lease]) -> None:
         self._script_for_each(_RELEASE, leases)
+
+
+def _check_url(url: str) -> None:
+    """The client takes part of a password with / ? # or [ in it for the host or the port, and then quotes that."""
+    if not isinstance(url, str):
+        raise TypeError(f"The Redis URL must be a string, not {type(url).__name__}.")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # An option's value may hold an @, and so may the path of a socket.
+        after_the_host = parts.path + parts.query.partition("=")[0] + parts.fragment
+        if parts.port != 0 and (parts.scheme == "unix" or "@" not in after_the_host):
+            return
+    raise ValueError(
+        "The Redis URL cannot be read. Write redis://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "with any / ? # [ or ] in the password percent-encoded."
+    )
