@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import sys
+from contextlib import asynccontextmanager
 
 import httpx
 import pytest
@@ -105,6 +106,20 @@ async def test_deleting_stops_the_run_and_leaves_nothing(replicas):
     await first.aread()
     assert frames(first)[-1][1]["code"] == "cancelled" and await store.list_keys() == []
     problem(await other.get(path), 404, "conversation_not_found")
+
+
+async def test_readers_do_not_take_each_other_for_a_run(serve):
+    class DistantStore(OwnStore):
+        @asynccontextmanager
+        async def lock(self, key, timeout=30):
+            async with super().lock(key, timeout):
+                await asyncio.sleep(0.01)
+                yield
+
+    client = await serve(create_app(Agent(ScriptedModel(obedient)), store=DistantStore()))
+    conversation_id = (await client.post("/v1/chat", json={"message": "Hi"})).json()["conversation_id"]
+    loads = await asyncio.gather(*(client.get(f"/v1/conversations/{conversation_id}") for _ in range(40)))
+    assert [load.json()["running"] for load in loads] == [False] * 40
 
 
 async def test_a_follower_learns_that_the_run_failed(replicas):

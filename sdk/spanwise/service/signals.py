@@ -6,26 +6,40 @@ A run holds its conversation's lock, and a replica that dies loses its locks, so
 import asyncio
 import secrets
 import time
+from contextlib import AsyncExitStack
 
 from spanwise.errors import ConversationBusyError
 from spanwise.middleware import Conversation
 
 POLL_SECONDS = 0.2
-# Someone else who only looks holds the lock for less than this.
-_GLANCE_SECONDS = 0.05
+# Another replica that only checks the lock holds it for less than this.
+_CHECK_PATIENCE = 0.05
 _STOP_PATIENCE = 15
 
 
 class Signals:
     def __init__(self, conversations: Conversation) -> None:
         self._conversations, self._store = conversations, conversations.store
+        # By conversation id: the check of its lock that is under way.
+        self._checks: dict[str, asyncio.Task[bool]] = {}
 
-    async def is_running(self, conversation_id: str, patience: float = _GLANCE_SECONDS) -> bool:
-        try:
-            async with self._store.lock(self._conversations.key(conversation_id), patience):
-                return False
-        except TimeoutError:
-            return True
+    async def is_running(self, conversation_id: str) -> bool:
+        """A check takes the lock, so callers share one. Otherwise they would take each other for a run."""
+        if conversation_id not in self._checks:
+            self._checks[conversation_id] = asyncio.create_task(self._is_locked(conversation_id))
+        return await asyncio.shield(self._checks[conversation_id])
+
+    async def _is_locked(self, conversation_id: str) -> bool:
+        async with AsyncExitStack() as held:
+            try:
+                lock = self._store.lock(self._conversations.key(conversation_id), _CHECK_PATIENCE)
+                await held.enter_async_context(lock)
+            except TimeoutError:
+                return True
+            finally:
+                # Before the lock is released: a run may begin then, and later callers must see it.
+                del self._checks[conversation_id]
+        return False
 
     async def cancel_request(self, conversation_id: str) -> str | None:
         """A token that names the standing request to stop, if there is one."""
@@ -42,12 +56,13 @@ class Signals:
     async def wait_until_stopped(self, conversation_id: str, token: str) -> None:
         deadline = time.monotonic() + _STOP_PATIENCE
         try:
-            # A run that began after the request withdraws it.
-            while await self.is_running(conversation_id, POLL_SECONDS):
+            while await self.is_running(conversation_id):
                 if await self.cancel_request(conversation_id) is None:
+                    # A later run has the lock now, and has withdrawn the request.
                     return
                 if time.monotonic() > deadline:
                     raise ConversationBusyError("The run has not stopped.")
+                await asyncio.sleep(POLL_SECONDS / 2)
             # Long enough for followers, and for a retry that waits, to learn why the run ended.
             await asyncio.sleep(3 * POLL_SECONDS)
         finally:
