@@ -324,6 +324,9 @@ async def test_a_mounted_app_serves_its_site_and_no_other(serve):
         {"show_tools": ["refund"]},
         {"show_tools": asyncio.sleep},
         {"client_tools": "no"},
+        {"token": " \n"},
+        {"allowed_origins": "https://a.example"},
+        *({"allowed_origins": [one]} for one in ("*", "a.example", "https://*.a.example", "https://a.example/chat")),
         {"client_tools": True, "show_tools": False},
     ],
 )

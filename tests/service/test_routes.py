@@ -158,6 +158,22 @@ async def test_who_may_call(serve):
     assert (await client.get("/healthz")).json() == health
 
 
+async def test_origins_and_tokens_work_as_people_type_them(serve):
+    origins = ["https://a.example/", " HTTPS://B.example:443", "http://c.example:8080", "capacitor://localhost"]
+    client = await serve(create_app(starter_agent()[0], allowed_origins=origins, token="open-sesame\n"))
+
+    def preflight(origin):
+        return client.options("/v1/chat", headers={"origin": origin, "access-control-request-method": "POST"})
+
+    for origin in ("https://a.example", "https://b.example", *origins[2:]):
+        assert (await preflight(origin)).headers["access-control-allow-origin"] == origin
+        headers = {"origin": origin, "authorization": "Bearer open-sesame"}
+        assert (await client.post("/v1/chat", json={"message": "Hi"}, headers=headers)).status_code == 200
+    refused = await preflight("http://c.example")
+    assert "allowed_origins" in problem(refused, 403, "origin_not_allowed")["detail"]
+    assert "access-control-allow-origin" not in refused.headers
+
+
 async def test_mounted_with_its_own_deps_and_an_incoming_trace(serve, spans):
     async def whoami(ctx: RunContext[str]):
         return ctx.deps

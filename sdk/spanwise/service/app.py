@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Depends, FastAPI, Header, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -18,7 +17,7 @@ from spanwise.middleware import Conversation
 from spanwise.service import feedback
 from spanwise.service.access import Access, Caller
 from spanwise.service.display import Display
-from spanwise.service.guard import HEALTH_ROUTE, Guard, HidePaths
+from spanwise.service.guard import HEALTH_ROUTE, CorsForAllowedOrigins, Guard, HidePaths, read_origin
 from spanwise.service.problems import DOCUMENTED, MEDIA_TYPE, to_response
 from spanwise.service.protocols import ag_ui, chat, vercel
 from spanwise.service.schemas import Health
@@ -80,8 +79,13 @@ def create_app(
         max_body_bytes: The largest request.
         max_runs: How many runs may be in progress at once, and how many streams may follow them.
     """
-    if token == "" or isinstance(allowed_origins, str) or "*" in allowed_origins:
-        raise ValueError("The token must not be empty, and allowed origins must be listed one by one, without *.")
+    # A token that was read from a file often ends with a line break, which no header can carry.
+    token = token and token.strip()
+    if token == "":
+        raise ValueError("The token must not be empty.")
+    if isinstance(allowed_origins, str):
+        raise ValueError(f"allowed_origins must be a list, as in [{allowed_origins!r}].")
+    allowed_origins = [read_origin(origin) for origin in allowed_origins]
     limits = {"timeout": timeout, "keep_alive": keep_alive, "max_body_bytes": max_body_bytes, "max_runs": max_runs}
     for name, limit in limits.items():
         if not limit > 0:
@@ -151,7 +155,7 @@ def create_app(
     app.add_middleware(Guard, token, allowed_origins, max_body_bytes)
     if allowed_origins:
         methods, exposed = ["GET", "POST", "DELETE"], ["x-request-id", "x-conversation-id"]
-        app.add_middleware(CORSMiddleware, list(allowed_origins), methods, ["*"], expose_headers=exposed)
+        app.add_middleware(CorsForAllowedOrigins, allowed_origins, methods, ["*"], expose_headers=exposed)
     app.add_middleware(HidePaths, app.router)
 
     async def on_error(request: Request, error: Exception) -> Response:

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import logging
+import re
 import time
 import uuid
 from collections.abc import Collection
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 from fastapi.routing import iter_route_contexts
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -29,6 +31,29 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
+
+
+def read_origin(typed: str) -> str:
+    """An allowed origin as a browser spells it: in lower case, with no default port and no closing slash."""
+    if typed == "null":
+        return typed
+    match = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([^\s/?#@*,]+)/?", typed.strip().lower())
+    if match is None:
+        raise ValueError(
+            f"{typed!r} in allowed_origins (--allow-origin) would match no page. "
+            "List each origin by itself, as in https://app.example, with no path and no *."
+        )
+    scheme, host = match.groups()
+    default_port = {"http": ":80", "https": ":443"}.get(scheme, "")
+    return f"{scheme}://{host.removesuffix(default_port)}"
+
+
+class CorsForAllowedOrigins(CORSMiddleware):
+    """Leaves other origins to the guard, whose refusal names the cause. That includes their preflight requests."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_allowed = scope["type"] == "http" and self.is_allowed_origin(Headers(scope=scope).get("origin", ""))
+        await (super().__call__ if is_allowed else self.app)(scope, receive, send)
 
 
 @dataclass
