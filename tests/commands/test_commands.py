@@ -164,6 +164,21 @@ def test_mistakes_are_named(folder):
     assert 'pip install "spanwise[redis]"' in run_python(code, folder, check=False).stderr
 
 
+@pytest.mark.parametrize(
+    ("command", "options", "said"),
+    [
+        ("chat", "deps_type=int", "of the type int. To give deps, call spanwise.cli"),
+        ("serve", "deps_type=int", "of the type int. To give deps, call spanwise.service.create_app"),
+        ("serve", "middleware=[Conversation(DiskStore('own.py/data'))]", "The store cannot be written"),
+    ],
+)
+def test_an_agent_that_could_answer_nothing_is_refused_at_once(tmp_path, command, options, said):
+    imports = "from spanwise import *\nfrom spanwise.testing import *\n"
+    (tmp_path / "own.py").write_text(f"{imports}agent = Agent(ScriptedModel([]), {options})")
+    done = spanwise(tmp_path, command, "own", *(["--port", "0"] if command == "serve" else []))
+    assert done.returncode == 1 and said in done.stderr and "Traceback" not in done.stderr
+
+
 async def test_shutdown_drains_runs_and_flushes_spans(folder, launch):
     port = free_port()
     process = launch([*SPANWISE, "serve", "app:agent", "--port", port, "--approver", "caller"], port, cwd=folder)

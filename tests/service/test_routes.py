@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 from fastapi import FastAPI, Header
 
-from spanwise import Agent, Conversation, MemoryStore, ModelFailure, RunContext, ToolError, tool
+from spanwise import Agent, Conversation, MemoryStore, ModelFailure, RunContext, ToolDef, ToolError, tool
 from spanwise.commands.starter import starter_agent
 from spanwise.service import create_app
 from spanwise.testing import Reply, ScriptedModel, call
@@ -156,6 +156,33 @@ async def test_who_may_call(serve):
     client.headers["authorization"] = "Bearer open-sesame"
     health = {"status": "ok", "models": ["scripted:offline"], "tools": ["calculator", "convert_units", "glossary"]}
     assert (await client.get("/healthz")).json() == health
+
+
+def test_an_agent_that_needs_deps_is_refused_without_them():
+    with pytest.raises(TypeError, match="needs deps="):
+        create_app(Agent(ScriptedModel(), deps_type=int))
+    create_app(Agent(ScriptedModel(), deps_type=int | None))
+
+
+async def test_the_service_is_healthy_while_a_toolsets_server_is_down(serve):
+    class Remote:
+        is_up = False
+
+        async def open(self): ...
+
+        async def close(self): ...
+
+        async def call_tool(self, name, arguments): ...
+
+        async def list_tools(self):
+            if not self.is_up:
+                raise ConnectionError
+            return [ToolDef("search", "Search.", {"type": "object"})]
+
+    client = await serve(create_app(Agent(ScriptedModel(), tools=[remote := Remote()])))
+    assert (await client.get("/healthz")).json() == {"status": "ok", "models": ["scripted:scripted"], "tools": []}
+    remote.is_up = True
+    assert (await client.get("/healthz")).json()["tools"] == ["search"]
 
 
 async def test_origins_and_tokens_work_as_people_type_them(serve):

@@ -6,17 +6,19 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
+from spanwise.agent import Agent
 from spanwise.commands.chat import cli, printable
 from spanwise.commands.evals import eval_command, score_command
 from spanwise.commands.loading import load_agent, open_store, start_tracing
 from spanwise.commands.worker import worker
 from spanwise.errors import AgentError, import_extra
+from spanwise.middleware import Conversation
 from spanwise.models import Model, chat_completions_model, resolve_model
-from spanwise.stores import check_usable
+from spanwise.stores import DiskStore, PostgresStore, RedisStore, check_usable
 from spanwise.tracing import flush_tracing
 from spanwise.tracing.configure import DEFAULT_DIRECTORY
 
@@ -84,11 +86,22 @@ def demo(model: str | None, base_url: str | None) -> None:
     sys.exit(subprocess.call([sys.executable, "-m", "agent_trace", *([] if interactive else ["tree"]), *view]))
 
 
+def _load_without_deps(target: str | None, function: str) -> Agent[Any]:
+    """`function` is what a program would call in place of the command, to give the agent deps."""
+    agent = load_agent(target)
+    try:
+        # Raises TypeError for an agent that needs deps. A stream that nobody reads runs nothing.
+        agent.stream()
+    except TypeError as error:
+        raise click.ClickException(f"{error} To give deps, call {function} from a program of your own.") from None
+    return agent
+
+
 @main.command()
 @_agent_argument
 def chat(agent: str | None) -> None:
     """Chat with an agent in the terminal."""
-    loaded = load_agent(agent)
+    loaded = _load_without_deps(agent, "spanwise.cli")
     start_tracing()
     try:
         succeeded = asyncio.run(cli(loaded))
@@ -147,14 +160,16 @@ def serve(
     token = os.environ.get("SPANWISE_TOKEN") or None
     if not (is_loopback(host) or token or allow_unauthenticated):
         raise click.ClickException(f"Others could use {host}. Set SPANWISE_TOKEN, or pass --allow-unauthenticated.")
-    loaded = load_agent(agent)
+    loaded = _load_without_deps(agent, "spanwise.service.create_app")
     start_tracing()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("spanwise.service").setLevel(logging.INFO)
     try:
-        if opened:
-            # The app checks too, but its server would answer with a stack trace.
-            asyncio.run(check_usable(opened))
+        used = opened or next((one.store for one in loaded.middleware if isinstance(one, Conversation)), None)
+        # The app checks too, but its server would answer with a stack trace. A store that a user wrote is left to
+        # the app, since it may work only on the event loop that first used it.
+        if isinstance(used, DiskStore | PostgresStore | RedisStore):
+            asyncio.run(check_usable(used))
         app = create_app(
             loaded,
             approver=approver,

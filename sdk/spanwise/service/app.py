@@ -1,6 +1,7 @@
 """Puts the app together."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from spanwise.service import feedback
 from spanwise.service.access import Access, Caller
 from spanwise.service.display import Display
 from spanwise.service.guard import HEALTH_ROUTE, CorsForAllowedOrigins, Guard, HidePaths, read_origin
-from spanwise.service.problems import DOCUMENTED, MEDIA_TYPE, to_response
+from spanwise.service.problems import DOCUMENTED, MEDIA_TYPE, log, to_response
 from spanwise.service.protocols import ag_ui, chat, vercel
 from spanwise.service.schemas import Health
 from spanwise.service.service import Service
@@ -101,6 +102,9 @@ def create_app(
             "A client cannot run a hidden tool. With client_tools, make show_tools a function of the name."
         )
     access, display = Access(agent, deps, owner, approver, owner_deps), Display(agent, show_tools)
+    if deps is None:
+        # Raises TypeError for an agent that needs deps. A stream that nobody reads runs nothing.
+        agent.stream()
     conversations = next((one for one in agent.middleware if isinstance(one, Conversation)), None)
     if conversations is None:
         conversations = Conversation(_default_store(agent.name) if store is None else store, wait=10)
@@ -180,10 +184,15 @@ def _add_health_route(app: FastAPI, agent: Agent[Any]) -> None:
         if not request.scope["state"]["authorized"]:
             return Health()
         for toolset in agent.toolsets:
-            # Once, since listing may start a server.
-            if id(toolset) not in listed:
+            # Each is listed only once, since that may start a server.
+            if id(toolset) in listed:
+                continue
+            try:
                 async with held_open(toolset):
                     listed[id(toolset)] = [definition.name for definition in await toolset.list_tools()]
+            except Exception as error:
+                # Restarting this service would not bring that server back, so it is still healthy.
+                log(logging.WARNING, "toolset_not_listed", error, request_id=request.scope["state"]["request_id"])
         tools = [tool.name for tool in agent.tools] + [name for names in listed.values() for name in names]
         return Health(models=[f"{model.provider}:{model.name}" for model in agent.models], tools=tools)
 
