@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 
 import jsonschema
@@ -10,6 +11,7 @@ from spanwise.commands.starter import starter_agent
 from spanwise.service import create_app
 from spanwise.testing import Reply, ScriptedModel, call
 from tests.models.routes import make_model
+from tests.service.people import current_user
 from tests.service.responses import frames, problem, reassemble
 from tests.support.server import Status, eventually
 from tests.support.wire import Answer
@@ -158,6 +160,34 @@ async def test_who_may_call(serve):
     assert (await client.get("/healthz")).json() == health
 
 
+async def test_a_bad_request_is_told_each_mistake_once_in_its_own_terms(serve):
+    agent = Agent(ScriptedModel())
+    client = await serve(create_app(agent, current_user, owner=current_user))
+
+    async def refusal(path, content, user="ada"):
+        headers = {"content-type": "application/json"} | ({"x-user": user} if user else {})
+        content = json.dumps(content) if isinstance(content, dict) else content
+        return problem(await client.post(path, content=content, headers=headers), 400, "invalid_request")
+
+    def decision(given):
+        return {"conversation_id": "c", "approvals": {"a": given}}
+
+    no_text = {"threadId": "t", "runId": "r", "messages": [{"id": "1", "role": "user", "content": [{"type": "text"}]}]}
+    for path, content, field, said in [
+        ("/v1/chat", '{"message":\n  Hi}', "body", "Invalid JSON. Expecting value: line 2 column 3"),
+        ("/v1/chat", {"message": " \n"}, "message", "The message has no text"),
+        ("/v1/chat", decision("yes"), "approvals.a", "Input should be a valid boolean"),
+        ("/v1/chat", decision({"approved": "yes"}), "approvals.a.approved", "Input should be a valid boolean"),
+        ("/v1/chat", decision({"approved": True, "reason": "Fine."}), "approvals.a", "An approval may have"),
+        ("/v1/vercel", {"id": "t", "messages": [{"id": "1", "role": "user"}]}, "messages.0.parts", "Field required"),
+        ("/v1/ag-ui", no_text, "messages.0.content.0.text", "Field required"),
+    ]:
+        (error,) = (await refusal(path, content))["errors"]
+        assert error["field"] == field and error["message"].startswith(said)
+    assert [error["field"] for error in (await refusal("/v1/chat", {"message": "Hi"}, None))["errors"]] == ["x-user"]
+    assert "not UTF-8" in (await refusal("/v1/chat", '{"message": "Olá"}'.encode("cp1252")))["detail"]
+
+
 def test_an_agent_that_needs_deps_is_refused_without_them():
     with pytest.raises(TypeError, match="needs deps="):
         create_app(Agent(ScriptedModel(), deps_type=int))
@@ -204,9 +234,6 @@ async def test_origins_and_tokens_work_as_people_type_them(serve):
 async def test_mounted_with_its_own_deps_and_an_incoming_trace(serve, spans):
     async def whoami(ctx: RunContext[str]):
         return ctx.deps
-
-    def current_user(x_user: str = Header()):
-        return x_user
 
     outer = FastAPI()
     outer.mount("/agent", create_app(Agent(ScriptedModel([call("whoami"), "Done."]), tools=[whoami]), current_user))

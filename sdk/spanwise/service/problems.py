@@ -20,7 +20,8 @@ from spanwise.errors import (
     OutputError,
     ToolError,
 )
-from spanwise.service.schemas import FieldError, Problem
+from spanwise.service.field_errors import field_errors
+from spanwise.service.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
 # For a route's `responses`.
@@ -75,7 +76,11 @@ def _as_refusal(error: BaseException) -> Refusal:
         return Refusal(400, "invalid_request", "The request is not valid.")
     if isinstance(error, HTTPException):
         code = "invalid_request" if error.status_code == 400 else HTTPStatus(error.status_code).name.lower()
-        return Refusal(error.status_code, code, str(error.detail), error.headers)
+        # FastAPI says only that it could not parse the body.
+        reason = (
+            ": it is not UTF-8." if isinstance(error.__cause__, UnicodeDecodeError) and error.status_code == 400 else ""
+        )
+        return Refusal(error.status_code, code, f"{error.detail}{reason}", error.headers)
     if isinstance(error.__cause__, Refusal):
         return error.__cause__
     if isinstance(error, ApprovalError) and isinstance(error.__cause__, ValueError):
@@ -85,14 +90,6 @@ def _as_refusal(error: BaseException) -> Refusal:
     if isinstance(error.__cause__, ToolError):
         return Refusal(422, "refused", str(error.__cause__))
     return Refusal(*_AGENT_ERRORS.get(type(error), (500, "internal_error", "Something went wrong on the server.")))
-
-
-def _field_error(entry: Mapping[str, Any]) -> FieldError:
-    field = "" if entry["type"] == "json_invalid" else ".".join(map(str, entry["loc"][1:]))
-    if not field and entry["type"] == "value_error":
-        field, _, message = entry["msg"].removeprefix("Value error, ").partition(": ")
-        return FieldError(field=field, message=message)
-    return FieldError(field=field or "body", message=entry["msg"])
 
 
 def to_problem(error: BaseException, state: Mapping[str, Any]) -> Problem:
@@ -108,7 +105,7 @@ def to_problem(error: BaseException, state: Mapping[str, Any]) -> Problem:
         request_id=state["request_id"],
         conversation_id=state.get("conversation_id"),
         tool_calls=state.get("tool_calls") or None,
-        errors=list(map(_field_error, error.errors()[:20])) if isinstance(error, RequestValidationError) else None,
+        errors=field_errors(error) if isinstance(error, RequestValidationError) else None,
     )
 
 

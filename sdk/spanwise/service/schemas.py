@@ -1,11 +1,19 @@
 """The bodies of requests and responses."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictBool, Tag, model_validator
 
 from spanwise.items import WaitsFor
 from spanwise.usage import Usage
+
+
+class WrongField(ValueError):
+    """For a check of a whole request, which pydantic would not put down to any one field."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class Verdict(BaseModel):
@@ -18,29 +26,38 @@ class Verdict(BaseModel):
     reason: str | None = Field(default=None, description="With a denial: why, for the model to read.")
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _check_fields(self) -> Self:
         if (self.reason if self.approved else self.arguments) is not None:
-            raise ValueError("arguments go with an approval, and a reason with a denial")
+            raise ValueError("An approval may have arguments, and a denial a reason, but not the other way round")
         return self
+
+
+# With the discriminator, a wrong value gets the error of the one type that it was meant to be.
+_Decision = Annotated[
+    Annotated[StrictBool, Tag("flag")] | Annotated[Verdict, Tag("verdict")],
+    Discriminator(lambda given: "verdict" if isinstance(given, dict | Verdict) else "flag"),
+]
 
 
 class ChatRequest(BaseModel):
     # So that a client which sends history or instructions hears that it cannot.
     model_config = ConfigDict(extra="forbid")
 
-    message: str | None = Field(None, pattern=r"\S", description="Without one, the conversation goes on as it stands.")
+    message: str | None = Field(None, min_length=1, description="Without one, the conversation goes on as it stands.")
     conversation_id: str | None = Field(None, max_length=100, description="From an earlier response.")
-    approvals: dict[str, StrictBool | Verdict] = Field({}, description="Decisions on `pending` calls, by id.")
+    approvals: dict[str, _Decision] = Field({}, description="Decisions on `pending` calls, by id.")
     results: dict[str, Any] = Field({}, description="Results of `pending` calls of external tools, by id.")
 
     @model_validator(mode="after")
     def _has_something_to_do(self) -> Self:
         if (self.approvals or self.results) and self.conversation_id is None:
-            raise ValueError("conversation_id: required with approvals and results")
+            raise WrongField("conversation_id", "Field required with approvals and results")
         if self.message is None and self.conversation_id is None:
-            raise ValueError("message: required")
+            raise WrongField("message", "Field required")
+        if self.message is not None and self.message.isspace():
+            raise WrongField("message", "The message has no text")
         if self.approvals.keys() & self.results.keys():
-            raise ValueError("results: a call takes a decision or a result, and not both")
+            raise WrongField("results", "A call takes a decision or a result, and not both")
         return self
 
 
