@@ -7,6 +7,7 @@ import traceback
 import pytest
 from aiohttp import web
 from anthropic import AnthropicVertex
+from anthropic.lib.credentials._constants import OAUTH_API_BETA_HEADER
 
 from spanwise import Agent, AgentConfig, InputText, ModelError, RetryStrategy, models
 from spanwise.models import ModelRequest, vertex
@@ -82,6 +83,7 @@ def test_a_bad_url_or_header_is_refused_when_the_model_is_made():
             {},
             "/openai/deployments/x/chat/completions?api-version=1",
         ),
+        ("/openai/deployments/chat?api-version=1", {}, "/openai/deployments/chat/chat/completions?api-version=1"),
         ("/gateway/openai/v1/", {}, "/gateway/openai/v1/chat/completions"),
         ("", {"api_version": "v1"}, "/openai/v1/chat/completions"),
         ("", {"base_model": "gpt-5-codex"}, "/openai/v1/responses"),
@@ -93,6 +95,43 @@ async def test_azures_addresses(base, options, path, server):
     await Agent(models.azure_model("chat", base_url=server.url + base, api_key=KEY, **options)).run("Hi")
     (request,) = server.requests
     assert (request.path, request.body["model"], request.headers["api-key"]) == (path, "chat", KEY)
+
+
+@pytest.mark.parametrize(
+    ("route", "base", "path"),
+    [
+        ("chat_completions", "/deployments/chat", "/deployments/chat/chat/completions"),
+        ("chat_completions", "/v1/chat/completions", "/v1/chat/completions"),
+        ("anthropic", "/v1", "/v1/messages"),
+        ("anthropic", "/v1/messages", "/v1/messages"),
+    ],
+)
+async def test_a_base_url_may_hold_the_version_or_the_whole_path(route, base, path, server):
+    server.script("Hi.")
+    await Agent(make_model(route, server, base_url=server.url + base)).run("Hi")
+    assert server.requests[0].path == path
+
+
+@pytest.mark.parametrize("given_by", ["variable", "option"])
+async def test_azures_parameters_follow_the_api_version_that_is_used(given_by, server, monkeypatch):
+    async def ping():
+        return "pong"
+
+    server.default = "Hi."
+    for version in ("2024-02-01", "2024-10-21"):
+        monkeypatch.setenv("AZURE_API_VERSION", version if given_by == "variable" else "2023-05-15")
+        model = make_model("azure", server, api_version=version if given_by == "option" else None)
+        await Agent(model, tools=[ping], config=AgentConfig(tool_choice="required")).run("Hi")
+    # The older version refuses "required".
+    assert [request.body.get("tool_choice") for request in server.requests] == [None, "required"]
+
+
+async def test_an_anthropic_oauth_token_is_sent_with_the_beta_that_it_needs(server):
+    server.default = "Hi."
+    for key in ("sk-ant-oat01-token", KEY):
+        await Agent(make_model("anthropic", server, api_key=key, headers={"anthropic-beta": "own"})).run("Hi")
+    sent = [(request.headers.get("authorization"), request.headers["anthropic-beta"]) for request in server.requests]
+    assert sent == [("Bearer sk-ant-oat01-token", f"own,{OAUTH_API_BETA_HEADER}"), (None, "own")]
 
 
 async def test_an_azure_deployment_gets_its_base_models_prices_and_parameters(server):

@@ -45,10 +45,15 @@ class ApiKey:
     def headers(self, key: str | None) -> dict[str, str]:
         if not key:
             return {}
-        header, token_pattern = self._provider.key_header, self._provider.token_pattern
-        if header is None or (token_pattern and re.match(token_pattern, key)):
+        header = self._provider.key_header
+        if header is None or self.is_token(key):
             return {"authorization": f"Bearer {key}"}
         return {header: key}
+
+    def is_token(self, key: str | None) -> bool:
+        """Whether it is an OAuth token, and not one of the provider's own keys."""
+        pattern = self._provider.token_pattern
+        return bool(key and pattern and re.match(pattern, key))
 
 
 async def _call(function: Callable[[], str | Awaitable[str]]) -> str:

@@ -22,14 +22,19 @@ class AzureEndpoint(Endpoint):
         super().__init__(AZURE, base_url)
         self._api_version = api_version
 
+    def api_version(self, address: Address | None) -> str | None:
+        assert address is not None
+        if "/openai/v1/" in f"{address.path}/":
+            return "v1"
+        in_url = next((pair.partition("=")[2] for pair in address.query if pair.startswith("api-version=")), None)
+        return in_url or self._api_version or first_set(["AZURE_API_VERSION"])
+
     def url(self, address: Address | None, wire_format: str, model: str, defaults: Mapping[str, Any]) -> str:
         assert address is not None
-        path = self.path(wire_format, model)
-        in_url = next((pair.partition("=")[2] for pair in address.query if pair.startswith("api-version=")), None)
-        version = in_url or self._api_version or first_set(["AZURE_API_VERSION"])
+        path, version = self.path(wire_format, model), self.api_version(address)
         root, _, rest = f"{address.path}/".partition("/openai/")
         resource = replace(address, path=root.rstrip("/"))
-        if rest.startswith("v1/") or version in _UNDATED_VERSIONS or (wire_format == "responses" and not version):
+        if version in _UNDATED_VERSIONS or (wire_format == "responses" and not version):
             return resource.join(f"openai/v1/{path}")
         path += f"?api-version={quote(version or defaults['azure_api_version'])}"
         if wire_format == "responses":

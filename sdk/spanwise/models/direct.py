@@ -131,7 +131,10 @@ class DirectModel(ProviderModel):
         shape: Json = {"format": formats[0], "parameters": wanted.parameters, "betas": [], "system_role": "system"}
         if prefix := route.provider.litellm_prefix:
             origin = address.origin + address.path if address else ""
-            question = (prefix, route.listed_name, formats, origin, wanted.parameters, bool(wanted.tools))
+            # litellm would take the version from the environment, which is no part of a remembered question.
+            version = route.endpoint.api_version(address)
+            asked = wanted.parameters | {"api_version": version} if version else wanted.parameters
+            question = (prefix, route.listed_name, formats, origin, asked, bool(wanted.tools))
             shape = await asyncio.to_thread(ask, request_shape, *question)
         parameters = shape["parameters"] | {"model": self.name.removeprefix("responses/")} | route.provider.fields
         parameters = {name: value for name, value in parameters.items() if value is not None}
@@ -163,6 +166,8 @@ class DirectModel(ProviderModel):
             headers["authorization"] = address.basic_authorization
         headers |= route.authentication.headers(key)
         headers |= route.headers
+        if route.provider.token_beta and route.authentication.is_token(key):
+            betas = [*betas, route.provider.token_beta]
         if betas:
             given = headers.get("anthropic-beta", "").split(",")
             headers["anthropic-beta"] = ",".join(dict.fromkeys(filter(None, map(str.strip, [*given, *betas]))))

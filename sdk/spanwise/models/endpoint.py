@@ -46,13 +46,25 @@ class Address:
     secrets: tuple[str, ...]
 
     def join(self, path: str) -> str:
-        """`path` goes before the base's own query. Where the base already ends with its start, that is not repeated."""
+        """The URL of `path`, which may have a query. Where both have a query parameter, the base's wins."""
         path, _, query = path.partition("?")
-        steps = path.split("/") if path else []
-        given = next((n for n in range(len(steps), 0, -1) if self.path.endswith("/" + "/".join(steps[:n]))), 0)
-        names = {pair.partition("=")[0] for pair in self.query}
-        pairs = [*self.query, *(pair for pair in query.split("&") if pair and pair.partition("=")[0] not in names)]
-        return "/".join([self.origin + self.path, *steps[given:]]) + ("?" + "&".join(pairs) if pairs else "")
+        url = "/".join([self.origin + self.path, *self._missing_segments(path)])
+        own_names = {pair.partition("=")[0] for pair in self.query}
+        added = [pair for pair in query.split("&") if pair and pair.partition("=")[0] not in own_names]
+        query = "&".join([*self.query, *added])
+        return f"{url}?{query}" if query else url
+
+    def _missing_segments(self, path: str) -> list[str]:
+        """A base URL may already end with the whole path, or with a start of it that has the API's version.
+
+        Any other overlap is chance, as with "chat/completions" after a deployment named "chat".
+        """
+        segments = path.split("/")
+        shortest_overlap = 1 if segments[0] == "v1" else len(segments)
+        for overlap in range(len(segments), shortest_overlap - 1, -1):
+            if self.path.endswith("/" + "/".join(segments[:overlap])):
+                return segments[overlap:]
+        return segments
 
 
 @lru_cache(maxsize=256)
@@ -107,6 +119,10 @@ class Endpoint:
         if self.address() is None:
             variables = " or ".join(self.provider.url_variables)
             raise ModelFailure("client", f"There is no address. Set {variables}, or pass base_url=.")
+
+    def api_version(self, address: Address | None) -> str | None:
+        """The version that the user chose, for a provider whose parameters depend on one."""
+        return None
 
     def url(self, address: Address | None, wire_format: str, model: str, defaults: Mapping[str, Any]) -> str:
         """`defaults` has what litellm knows of the model, such as its regions."""

@@ -24,6 +24,8 @@ class Provider:
     # None for "Authorization: Bearer", which is also how keys that match `token_pattern` are sent.
     key_header: str | None = None
     token_pattern: str | None = None
+    # The `anthropic-beta` feature without which such a token is refused.
+    token_beta: str | None = None
     # With no key, any of these hands the model to litellm, which has more ways to sign in.
     sign_in_variables: tuple[str, ...] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -113,6 +115,7 @@ ANTHROPIC = Provider(
     key_variables=("ANTHROPIC_API_KEY",),
     key_header="x-api-key",
     token_pattern="sk-ant-oat",
+    token_beta="oauth-2025-04-20",
     headers={"anthropic-version": "2023-06-01"},
     listed_by="litellm",
     schema_column="supports_native_structured_output",
