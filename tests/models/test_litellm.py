@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from spanwise import Agent, InputText, Usage
+from spanwise import Agent, InputText, ModelFailure, Usage
 from spanwise.models import ModelRequest, litellm_model, model_info
 from spanwise.models.litellm import answers
 from spanwise.models.litellm.loader import litellm
@@ -26,7 +26,8 @@ async def add(left: int):
 
 costs = []
 for name in ("openai:gpt-4.1-mini", "openai:gpt-5-codex", "anthropic:claude-haiku-4-5", "gemini:gemini-2.5-flash"):
-    model = models.resolve_model(name, base_url="{url}", api_key="private-key", stop=["private words"], user="private")
+    options = dict(stop=["private words"], user="private", metadata={{"private-name": "private"}})
+    model = models.resolve_model(name, base_url="{url}", api_key="private-key", **options)
     agent = Agent(model, instructions="Private orders.", tools=[add], config=AgentConfig(reasoning_effort="low"))
     costs.append(agent.run_sync("Private question.").usage.cost)
 print(json.dumps(["litellm" in sys.modules, costs, models.model_info(name).context_window]))
@@ -70,6 +71,28 @@ def test_a_cache_that_cannot_be_written_only_costs_time(start, tmp_path):
     (tmp_path / "file").write_text("")
     imported, (_, requests) = start(SPANWISE_CACHE_DIR=str(tmp_path / "file/cache"))
     assert imported and len(requests) == 4
+
+
+def test_a_user_without_a_home_folder_only_loses_time(monkeypatch):
+    for name in ("SPANWISE_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert model_info("openai:gpt-4o-2024-11-20").context_window == 128_000
+
+
+async def test_any_option_comes_back_from_the_cache_as_it_was_given(server):
+    server.default = "Hi."
+    metadata = {"quote": "0", "fields": "quote", "$quote": "1"}
+    for _ in range(2):
+        await Agent(make_model("openai", server, metadata=metadata)).run("Hi")
+    assert [request.body["metadata"] for request in server.requests] == [metadata] * 2
+
+
+async def test_asking_for_a_models_limits_first_does_not_skip_its_checks():
+    model = litellm_model("nosuchprovider/model")
+    await model.info()
+    with pytest.raises(ModelFailure, match="litellm has no provider"):
+        await model.prepare()
 
 
 @pytest.mark.parametrize("first", ["", "models.model_info('openai:o3')"], ids=["imported by it", "imported by us"])

@@ -68,6 +68,7 @@ class ProviderModel(ABC):
         self._is_claude = "claude" in route.name.lower()
         self._quirks = known_quirks(self.provider, route.listed_name)
         self._listing: Listing | None = None
+        self._is_prepared = False
 
     def __repr__(self) -> str:
         return f"<Model {self.provider}:{self.name}>"

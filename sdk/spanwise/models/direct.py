@@ -57,6 +57,7 @@ class DirectModel(ProviderModel):
             route.endpoint.check()
             await transport.load()
         await self._look_up()
+        self._is_prepared = True
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
         return self._substitute.stream(request) if self._substitute and self._handed_over else self._stream(request)
@@ -64,7 +65,7 @@ class DirectModel(ProviderModel):
     async def _stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
         key, decoder, quirks = None, None, self._quirks
         try:
-            if self._listing is None:
+            if not self._is_prepared:
                 await self.prepare()
             address = self._route.endpoint.address()
             key = await self._route.authentication.key()

@@ -20,8 +20,8 @@ from spanwise.models.litellm.questions import Json
 
 _MAX_FILES = 1000
 _MAX_IN_MEMORY = 1000
-# Stands for a text of the question, by its position.
-_QUOTE = "$quote"
+# platformdirs raises RuntimeError for a user who has no home folder.
+_FOLDER_ERRORS = (OSError, RuntimeError)
 
 _in_memory: dict[str, bytes] = {}
 
@@ -51,10 +51,11 @@ def ask(question: Callable[..., Json], *arguments: Any) -> Json:
 
 
 def _name(question: Callable[..., Json], arguments: tuple[Any, ...]) -> str | None:
-    # litellm takes defaults, such as thinking budgets, from these.
-    ours = ("LITELLM_MODE", "LITELLM_OFFLINE_MODE", *loader.OFFLINE_VARIABLES)
-    settings = {name: os.environ[name] for name in os.environ if name.startswith(("LITELLM_", "DEFAULT_"))}
-    settings = {name: value for name, value in settings.items() if name not in ours}
+    """A hash of all that the answer depends on. None if the answer cannot be remembered."""
+    # litellm takes defaults, such as thinking budgets, from these variables.
+    variables = {name for name in os.environ if name.startswith(("LITELLM_", "DEFAULT_"))}
+    set_by_our_import = {"LITELLM_MODE", "LITELLM_OFFLINE_MODE", *loader.OFFLINE_VARIABLES}
+    settings = {name: os.environ.get(name) for name in variables - set_by_our_import}
     try:
         asked = msgspec.json.encode([question.__name__, arguments, settings], order="sorted")
         return hashlib.sha256(_versions() + asked).hexdigest()[:40]
@@ -73,30 +74,36 @@ def _versions() -> bytes:
 
 
 def _texts(value: Any) -> Iterator[str]:
+    """Every string in a JSON value, its objects' keys included."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for inner in value.values() if isinstance(value, dict) else value:
+        for inner in value.items() if isinstance(value, dict) else value:
             yield from _texts(inner)
 
 
 def _masked(value: Any, texts: list[str]) -> Any:
-    """Options can hold anything, such as a user's id or a predicted answer."""
+    """The answer with each of the question's `texts` replaced by its position, since options can hold anything.
+
+    A key may be such a text too, so an object becomes a list of pairs.
+    """
     if isinstance(value, dict):
-        return {name: _masked(inner, texts) for name, inner in value.items()}
+        return {"pairs": _masked(list(value.items()), texts)}
     if isinstance(value, list | tuple):
         return [_masked(inner, texts) for inner in value]
     if isinstance(value, str) and value in texts:
-        return {_QUOTE: texts.index(value)}
+        return {"text": texts.index(value)}
     if isinstance(value, str) and any(" " in text.strip() and text in value for text in texts):
-        raise ValueError("litellm has worked one of the texts into another.")
+        raise ValueError("A phrase of the question is part of a longer text in the answer, so it cannot be masked.")
     return value
 
 
 def _unmasked(value: Any, texts: list[str]) -> Any:
     if isinstance(value, dict):
-        return texts[value[_QUOTE]] if _QUOTE in value else {name: _unmasked(value[name], texts) for name in value}
-    return [_unmasked(inner, texts) for inner in value] if isinstance(value, list) else value
+        return dict(_unmasked(value["pairs"], texts)) if "pairs" in value else texts[value["text"]]
+    if isinstance(value, list):
+        return [_unmasked(inner, texts) for inner in value]
+    return value
 
 
 def _folder() -> Path:
@@ -110,17 +117,19 @@ def _checksum(name: str, stored: bytes) -> bytes:
 def _read(name: str) -> bytes | None:
     try:
         checksum, _, stored = (_folder() / f"{name}.answer").read_bytes().partition(b"\n")
-    except OSError:
+    except _FOLDER_ERRORS:
         return None
     return stored if checksum == _checksum(name, stored) else None
 
 
 def _write(name: str, stored: bytes) -> None:
     """Another process that reads a half-written file finds that its checksum is wrong."""
-    with suppress(OSError):
+    with suppress(*_FOLDER_ERRORS):
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / f"{name}.answer").write_bytes(_checksum(name, stored) + b"\n" + stored)
-        if len(files := list(folder.glob("*.answer"))) > _MAX_FILES:
-            for path in sorted(files, key=os.path.getmtime)[: -_MAX_FILES // 2]:
+        files = list(folder.glob("*.answer"))
+        if len(files) > _MAX_FILES:
+            newest_first = sorted(files, key=os.path.getmtime, reverse=True)
+            for path in newest_first[_MAX_FILES // 2 :]:
                 path.unlink()

@@ -74,13 +74,14 @@ class LitellmModel(ProviderModel):
         await route.authentication.prepare()
         # It raises if the provider's variable holds a bad URL.
         route.endpoint.address()
-        if self._listing is None:
+        if not self._is_prepared:
             await asyncio.to_thread(_warm_up)
             if prefix not in litellm().provider_list:
                 raise ModelFailure("client", f'litellm has no provider "{prefix}". Write the model as provider:name.')
             if prefix == "vertex_ai":
                 await asyncio.to_thread(import_extra, "google.auth", "vertex")
             await self._look_up()
+            self._is_prepared = True
         if (
             route.authentication.is_set()
             or self._found_key()
@@ -116,7 +117,7 @@ class LitellmModel(ProviderModel):
         # A run inside an `except` block has that exception at the end of every chain.
         callers_error = sys.exception()
         try:
-            if self._listing is None:
+            if not self._is_prepared:
                 await self.prepare()
             key = await self._route.authentication.key() or self._found_key()
             if request.provider_tools:
