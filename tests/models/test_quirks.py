@@ -1,5 +1,6 @@
 """Models that refuse what their wire format allows. Each server here refuses in its provider's own words."""
 
+import asyncio
 import hashlib
 import json
 
@@ -100,6 +101,14 @@ async def test_the_rest_is_learnt_from_a_refusal_once(route, provider, refusals,
     for _ in range(2):
         assert (await agent.run(HISTORY)).output == 1
     assert len(server.requests) == len(spans.named("chat")) == refusals + 2
+
+
+async def test_refusals_that_are_learnt_from_are_no_outage(server, backup):
+    server.default, backup.default = new_claude, "From the fallback."
+    models = [make_model("chat_completions", one) for one in (server, backup)]
+    agent = Agent(models, config=AgentConfig(temperature=0), retry_strategy=QUICK)
+    await asyncio.gather(*(agent.run("Hi") for _ in range(10)))
+    assert len(server.requests) > 13 and not backup.requests
 
 
 async def test_text_between_calls_goes_before_them_for_a_server_that_refuses_it_there(server):

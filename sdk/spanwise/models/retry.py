@@ -92,8 +92,14 @@ def is_permanent(failure: ModelFailure) -> bool:
 
 
 def is_transient(failure: ModelFailure) -> bool:
-    """Whether it is an outage, which the same request may get past later."""
+    """Whether the same request may get past it later."""
     return failure.kind in _SETTINGS and not is_permanent(failure)
+
+
+def _is_outage(failure: ModelFailure) -> bool:
+    """A refusal that the model has learnt from is retried as "server", but its 4xx shows that the server is up."""
+    is_learnt_refusal = failure.kind == "server" and 400 <= (failure.status or 0) < 500
+    return is_transient(failure) and not is_learnt_refusal
 
 
 class AttemptPlan:
@@ -148,7 +154,7 @@ class AttemptPlan:
         """Choose the next model, or None to give up. Returns how long to wait first."""
         assert self.model is not None
         self._failed.setdefault(id(self.model), []).append(failure)
-        if is_transient(failure) and self._strategy.cooldown:
+        if _is_outage(failure) and self._strategy.cooldown:
             self._state_of(self.model).health.failed(failure, self._strategy.cooldown)
         action = self._choose(failure)
         if action == "no-retry":
