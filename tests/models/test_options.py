@@ -170,3 +170,22 @@ async def test_a_model_says_whether_it_reasons_in_silence(name, effort, silent, 
     model = models.resolve_model(name, base_url=server.url, api_key=KEY)
     await model.prepare()
     assert model.reasons_in_silence(ModelRequest(None, [InputText("Hi")], reasoning_effort=effort)) is silent
+
+
+@pytest.mark.parametrize(
+    ("options", "silent"),
+    [
+        ({"thinking": {"type": "enabled"}}, True),
+        ({"extra_body": {"thinking": {"type": "enabled"}}}, True),
+        ({"reasoning": {"effort": "high"}}, True),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"thinking": None}, False),
+        ({"reasoning": {"effort": "none"}}, False),
+        ({"reasoning": {"enabled": False}}, False),
+        ({"thinkingConfig": {"thinkingBudget": 0}}, False),
+    ],
+)
+async def test_an_option_that_turns_reasoning_off_earns_no_longer_wait(options, silent, server):
+    model = make_model("chat_completions", server, **options)
+    await model.prepare()
+    assert model.reasons_in_silence(ModelRequest(None, [InputText("Hi")])) is silent

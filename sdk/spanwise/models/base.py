@@ -17,7 +17,7 @@ from spanwise.models.codecs.encoder import Dialect
 from spanwise.models.endpoint import Endpoint
 from spanwise.models.files import FilePolicy
 from spanwise.models.info import ModelInfo, Prices
-from spanwise.models.options import require_no_answer_format, with_options
+from spanwise.models.options import asks_for_reasoning, require_no_answer_format, with_options
 from spanwise.models.protocol import ModelOutputEvent, ModelRequest, SentSettings
 from spanwise.models.providers import Provider
 from spanwise.models.quirks import Quirk, known_quirks, quirks_shown_by
@@ -96,8 +96,9 @@ class ProviderModel(ABC):
     def reasons_in_silence(self, request: ModelRequest) -> bool:
         """Whether the model may think for minutes before its first event. Valid after `prepare()`."""
         options, listing = self._route.options, self._listing
-        effort = options.get("reasoning_effort", request.reasoning_effort)
-        if effort or options.keys() & {"thinking", "reasoning", "thinkingConfig"}:
+        if (asked := asks_for_reasoning(options)) is not None:
+            return asked
+        if effort := options.get("reasoning_effort", request.reasoning_effort):
             return bool(effort != "none")
         if listing and listing.is_listed:
             return listing.reasons_unasked()

@@ -36,6 +36,8 @@ class _Plan:
     envelope: Json
     betas: list[str]
     sent_settings: SentSettings | None
+    # Whether it turns on thinking that Claude refuses within a tool turn that another model began.
+    needs_signed_turn: bool
 
 
 class DirectModel(ProviderModel):
@@ -111,11 +113,12 @@ class DirectModel(ProviderModel):
             request.tool_choice,
             request.parallel_tool_calls,
         ]
-        key = (address, self._quirks, settings, _json(tools))
+        key: tuple[object, ...] = (address, self._quirks, settings, _json(tools))
         plan = self._plans.get(key) or await self._new_plan(key, request, address, may_think=True)
         encoder = plan.encoder_class(plan.dialect, request)
-        if has_thinking_budget(plan.envelope) and encoder.continues_unsigned_turn():
-            plan = self._plans.get((key,)) or await self._new_plan((key,), request, address, may_think=False)
+        if plan.needs_signed_turn and encoder.continues_unsigned_turn():
+            key = (*key, "without thinking")
+            plan = self._plans.get(key) or await self._new_plan(key, request, address, may_think=False)
         return plan, encoder
 
     async def _new_plan(
@@ -147,14 +150,18 @@ class DirectModel(ProviderModel):
 
         dialect = self._dialect(request, shape["system_role"])
         encoder = FORMATS[shape["format"]](dialect, request)
-        envelope = deep_merge(encoder.envelope(parameters, wanted.tools, wanted.output), extra_body)
+        envelope = encoder.envelope(parameters, wanted.tools, wanted.output)
+        # Other models, such as GLM and DeepSeek, have an option of the same name and no such rule.
+        needs_signed_turn = (self._is_claude or shape["format"] == "anthropic") and has_thinking_budget(envelope)
+        envelope = deep_merge(envelope, extra_body)
         sent_settings = changed(encoder.sent_settings(envelope), request)
         if "tools" in envelope:
             envelope["tools"] = msgspec.Raw(_json(envelope["tools"]))
         url = route.endpoint.url(address, shape["format"], self.name, listing.row)
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = _Plan(url, type(encoder), dialect, envelope, shape["betas"], sent_settings)
+        plan = _Plan(url, type(encoder), dialect, envelope, shape["betas"], sent_settings, needs_signed_turn)
+        self._plans[key] = plan
         return plan
 
     def _headers(self, key: str | None, address: Address | None, betas: list[str]) -> dict[str, str]:

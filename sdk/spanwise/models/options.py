@@ -45,6 +45,8 @@ _MERGED = ("tools", "include", "stream_options")
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ANSWER_FORMAT = re.compile(r"(response|output)?format|response(json)?schema")
 _HOLDS_OPTIONS = ("extra_body", "text", "output_config", "generationConfig")
+_REASONING_OPTIONS = ("thinking", "reasoning", "thinkingConfig")
+_REASONING_OFF = (("type", "disabled"), ("effort", "none"), ("enabled", False), ("thinkingBudget", 0))
 
 
 def check_options(options: Mapping[str, Any], *, own_names: Collection[str] = (), litellm_route: str = "") -> None:
@@ -90,6 +92,18 @@ def with_options(parameters: Mapping[str, Any], options: Mapping[str, Any]) -> d
     if options.keys() & _TOKEN_LIMITS:
         merged.pop("max_tokens", None)
     return {name: value for name, value in deep_merge(merged, options).items() if value is not None}
+
+
+def asks_for_reasoning(options: Mapping[str, Any]) -> bool | None:
+    """Whether a provider's own option turns reasoning on or off. None if there is no such option."""
+    fields = {**options, **(options.get("extra_body") or {})}
+    for name in _REASONING_OPTIONS:
+        value = fields.get(name)
+        if isinstance(value, Mapping):
+            return not any(setting in _REASONING_OFF for setting in value.items())
+        if value is not None:
+            return bool(value)
+    return None
 
 
 def deep_merge(base: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:

@@ -263,8 +263,9 @@ class AnthropicEncoder(Encoder):
 
 
 def has_thinking_budget(parameters: Json) -> bool:
-    """Claude cannot think in this way within a round of tool calls that began without thinking."""
-    return bool((parameters.get("thinking") or {}).get("type") == "enabled")
+    """Whether Claude is to think on a budget, which it refuses within a round of tool calls that began without."""
+    thinking = parameters.get("thinking")
+    return isinstance(thinking, dict) and thinking.get("type") == "enabled"
 
 
 def fit_thinking(parameters: Json) -> None:
