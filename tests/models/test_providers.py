@@ -32,7 +32,7 @@ from spanwise.testing import ScriptedModel
 from tests.models.routes import KEY, make_model
 from tests.support.checks import results, run_python
 from tests.support.server import Raw, Status, free_port
-from tests.support.wire import Answer, encode
+from tests.support.wire import Answer, chat, encode
 
 ONCE = RetryStrategy(same_model_retries=0)
 VARIABLES = {
@@ -133,6 +133,32 @@ async def test_claude_does_not_think_inside_another_models_tool_turn(server):
     await agent.run("Hi")
     assert ["thinking" in request.body for request in server.requests] == [False, True]
     assert "cache_control" not in server.requests[0].text
+
+
+@pytest.mark.parametrize(
+    ("route", "thinking", "in_extra_body"),
+    [
+        ("chat_completions", {"type": "enabled"}, False),
+        ("chat_completions", {"type": "enabled"}, True),
+        ("chat_completions", True, False),
+        ("anthropic", {"type": "enabled", "budget_tokens": 1024}, True),
+    ],
+)
+async def test_another_models_thinking_option_and_any_in_extra_body_are_sent_within_a_tool_turn(
+    route, thinking, in_extra_body, server
+):
+    server.script("Done.")
+    options = {"extra_body": {"thinking": thinking}} if in_extra_body else {"thinking": thinking}
+    agent = Agent(make_model(route, server, **options), tools=[add])
+    await agent.run([InputText("Add."), ToolUse("call_a1", "add", "{}"), ToolResultText("call_a1", "0")])
+    assert server.requests[0].body["thinking"] == thinking
+
+
+async def test_claude_with_thinking_turned_off_is_forced_to_call(server):
+    server.script("Done.")
+    model = make_model("anthropic", server, thinking={"type": "disabled"})
+    await Agent(model, tools=[add], config=AgentConfig(tool_choice="add")).run("Add.")
+    assert server.requests[0].body["tool_choice"] == {"type": "tool", "name": "add"}
 
 
 def chunk(delta, finish=None):
@@ -246,6 +272,34 @@ def test_model_info_from_litellms_table():
     )
     assert model_info("anthropic:claude-unlisted-9").prices is None
     assert model_info("openai:unlisted") is None
+
+
+@pytest.mark.parametrize("route", ["openrouter:maker/model", "openrouter/maker/model"])
+@pytest.mark.parametrize(("own_key", "fee", "cost"), [(False, 0.5, 0.5), (True, 0, 0.5), (True, 0.025, 0.525)])
+async def test_openrouters_cost_includes_what_the_users_own_provider_key_is_billed(route, own_key, fee, cost, server):
+    billed = {"cost": fee, "is_byok": own_key, "cost_details": {"upstream_inference_cost": 0.5}}
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15} | billed
+    *answer, last, done = chat(Answer("Hi."), {"model": "maker/model"})
+    server.script(Raw([encode(event) for event in (*answer, last | {"usage": usage}, done)]))
+    result = await Agent(resolve_model(route, base_url=server.url, api_key=KEY)).run("Hi")
+    assert result.usage.cost == pytest.approx(cost)
+
+
+@pytest.mark.parametrize(
+    ("reported", "count", "expected"),
+    [
+        # Gemini's Chat Completions endpoint counts thinking only in the total.
+        ({"total_tokens": 109}, "output_tokens", 74),
+        ({"total_tokens": 0}, "output_tokens", 12),
+        # Mistral.
+        ({"num_cached_tokens": 32}, "cache_read_tokens", 32),
+    ],
+)
+async def test_counts_that_a_server_reports_in_its_own_way(reported, count, expected, server):
+    usage = {"prompt_tokens": 35, "completion_tokens": 12} | reported
+    server.script(Raw([chunk({"content": "Hi."}, "stop"), encode({"choices": [], "usage": usage})]))
+    result = await Agent(make_model("chat_completions", server)).run("Hi")
+    assert getattr(result.usage, count) == expected
 
 
 def test_model_info_from_openrouter_is_fetched_once(server, monkeypatch):

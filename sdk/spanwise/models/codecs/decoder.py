@@ -267,13 +267,26 @@ def read_usage(usage: Json | None, input_key: str, output_key: str) -> Usage:
     if not usage or not (usage.get(input_key) or usage.get(output_key)):
         return UNREPORTED
     inputs, outputs = usage.get(f"{input_key}_details") or {}, usage.get(f"{output_key}_details") or {}
-    cost = usage.get("cost")
+    input_tokens, output_tokens = usage.get(input_key), usage.get(output_key)
+    if input_tokens and output_tokens is not None:
+        # Some servers, such as Gemini's, count reasoning only in the total. It is billed as output.
+        output_tokens = max(output_tokens, (usage.get("total_tokens") or 0) - input_tokens)
     return Usage(
-        input_tokens=usage.get(input_key),
-        output_tokens=usage.get(output_key),
-        cache_read_tokens=inputs.get("cached_tokens"),
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cache_read_tokens=inputs.get("cached_tokens", usage.get("num_cached_tokens")),
         cache_write_tokens=inputs.get("cache_write_tokens", inputs.get("cache_creation_tokens")),
         reasoning_tokens=outputs.get("reasoning_tokens"),
-        cost=float(cost) if isinstance(cost, int | float) else None,
-        complete=usage.get(input_key) is not None and usage.get(output_key) is not None,
+        cost=_reported_cost(usage),
+        complete=input_tokens is not None and output_tokens is not None,
     )
+
+
+def _reported_cost(usage: Json) -> float | None:
+    cost = usage.get("cost")
+    if not isinstance(cost, int | float):
+        return None
+    if usage.get("is_byok"):
+        # With the user's own provider key, OpenRouter's cost is only its fee. The provider bills the rest.
+        cost += (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
+    return float(cost)
