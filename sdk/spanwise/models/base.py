@@ -48,7 +48,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FittedRequest:
     """A request without its messages, in OpenAI's terms and fitted to one model."""
 
     parameters: Json
@@ -112,11 +112,11 @@ class ProviderModel(ABC):
 
     def _dialect(self, request: ModelRequest, system_role: str = "system") -> Dialect:
         route = self._route
-        # Behind a router or a cloud, it is the model's maker who can check a signature.
+        # A signature's issuer includes the model's maker, since a router or a cloud serves those of several.
         maker = "claude" if self._is_claude else self.name.rpartition("/")[0]
         servers = [self.server or ("", "")]
         if route.endpoint.given is None:
-            # litellm_model does not know the address that litellm takes from the environment.
+            # litellm_model stores no address when litellm finds it, so such signatures count as this model's too.
             servers.append(("", ""))
         issuers = tuple(f"{self.provider} {host}:{port} {maker}".strip() for host, port in servers)
         marks_cache = route.prompt_caching and route.provider.takes_cache_marks and self._is_claude
@@ -124,7 +124,7 @@ class ProviderModel(ABC):
         effort = effort if isinstance(effort, str) else None
         return Dialect(self.name, issuers, route.files, self._quirks, marks_cache, system_role, effort)
 
-    def _without_refused_choice(self, request: ModelRequest) -> ModelRequest:
+    def _with_forced_call_in_words(self, request: ModelRequest) -> ModelRequest:
         """A model that refuses a forced call, as Claude does while it thinks, is asked for the call in words."""
         choice = request.tool_choice
         if choice is None or choice == "none":
@@ -134,7 +134,7 @@ class ProviderModel(ABC):
         wish = InputText(f"Begin by calling {'a tool' if choice == 'required' else wire_name(choice)}.")
         return replace(request, messages=[*request.messages, wish], tool_choice=None)
 
-    def _wanted(self, request: ModelRequest, *, holds_to_schema: bool) -> Wanted:
+    def _fit(self, request: ModelRequest, *, holds_to_schema: bool) -> FittedRequest:
         options, quirks = self._route.options, self._quirks
         tools, output, choice = list(request.tools), request.output, request.tool_choice
         parameters: Json = {
@@ -148,13 +148,14 @@ class ProviderModel(ABC):
         if output:
             require_no_answer_format(options)
         if output and choice not in (None, "none"):
-            # This turn is for a call, which an answer must not pass for.
+            # A tool call is forced, and offering the output tool would let the model answer instead.
             output = None
         if output and (not holds_to_schema or Quirk.NO_OUTPUT_SCHEMA in quirks):
-            tools, output = [output] if choice == "none" else [*tools, output], None
+            tools = [output] if choice == "none" else [*tools, output]
+            output = None
             # Many models refuse a forced call while they reason, and one would cut a provider's search short.
-            is_free = request.reasoning_effort or request.provider_tools or Quirk.NO_FORCED_CALL in quirks
-            choice = None if is_free else "required"
+            cannot_force = request.reasoning_effort or request.provider_tools or Quirk.NO_FORCED_CALL in quirks
+            choice = None if cannot_force else "required"
         if choice not in (None, "none", "required"):
             parameters["tool_choice"] = {"type": "function", "function": {"name": wire_name(choice)}}
         else:
@@ -168,10 +169,10 @@ class ProviderModel(ABC):
             # They are refused without tools, as in a request for a summary.
             parameters.pop("tool_choice", None)
             parameters.pop("parallel_tool_calls", None)
-        return Wanted(parameters, tools, output)
+        return FittedRequest(parameters, tools, output)
 
     def _holds_to_schema(self, request: ModelRequest, listing: Listing, wire_format: str) -> bool:
-        """A schema binds even a small local model, but on most servers it rules out tools."""
+        """Whether to ask for the output by a JSON schema. That binds even a small model, but often rules out tools."""
         provider = self._route.provider
         if request.output is None or not FORMATS[wire_format].takes_schema(request.output.parameters):
             return False
@@ -182,19 +183,22 @@ class ProviderModel(ABC):
         return bool(listing.row.get(provider.schema_column) and (beside_tools or not has_tools))
 
     def _priced(self, usage: Usage, decoder: Decoder | None = None) -> Usage:
-        """`decoder` knows what has a price of its own: audio, and the provider's searches."""
+        """The usage with its cost. `decoder` has the audio tokens and searches, which are priced apart."""
         prices, listing = self._route.prices, self._listing
         if usage.input_tokens is None or (usage.cost is not None and not prices):
             return usage
         audio_tokens = decoder.audio_tokens() if decoder else 0
-        cost = prices.cost(usage) if prices else listing.cost(usage, audio_tokens) if listing else None
+        listed_cost = listing.cost(usage, audio_tokens) if listing and not prices else None
+        cost = prices.cost(usage) if prices else listed_cost
         if cost is None:
             return usage
         if decoder and decoder.searches and listing:
             cost += listing.search_cost(decoder.searches, self._route.provider.search_price)
         return replace(usage, cost=cost)
 
-    def _failure(self, failure: ModelFailure, key: str | None, usage: Usage, quirks: frozenset[Quirk]) -> ModelFailure:
+    def _reportable(
+        self, failure: ModelFailure, key: str | None, usage: Usage, quirks: frozenset[Quirk]
+    ) -> ModelFailure:
         """The failure without secrets, and with what the attempt had used. `quirks` are those that it allowed for."""
         route = self._route
         secrets = [key, *(value.rpartition(" ")[2] for value in route.headers.values())]
@@ -209,5 +213,6 @@ class ProviderModel(ABC):
         return ModelFailure(kind, message, status=failure.status, retry_after=failure.retry_after, usage=counted)
 
 
-def changed(sent: SentSettings, request: ModelRequest) -> SentSettings | None:
+def settings_if_changed(sent: SentSettings, request: ModelRequest) -> SentSettings | None:
+    """None if the settings that are sent are those that the request asked for."""
     return None if sent == SentSettings(request.temperature, request.max_tokens, request.reasoning_effort) else sent

@@ -32,8 +32,9 @@ class Listing:
         prices = self._prices("")
         # litellm gives 0 for a model that it knows only by family.
         self.prices = prices if prices and (prices.input or prices.output) else None
-        long = (match for column in row if (match := _LONG_PROMPT.fullmatch(column)))
-        self._long_prices = [(int(match[2]) * 1000, self._prices(match[1])) for match in long]
+        # The prices above each prompt length that has its own, longest first.
+        matches = filter(None, map(_LONG_PROMPT.fullmatch, row))
+        self._long_prices = [(int(match[2]) * 1000, self._prices(match[1])) for match in matches]
         self._long_prices.sort(key=lambda step: -step[0])
         self.info = (
             ModelInfo(row.get("max_input_tokens"), row.get("max_output_tokens"), self.prices) if "key" in row else None

@@ -10,7 +10,7 @@ import msgspec
 
 from spanwise.errors import ModelFailure
 from spanwise.models import transport
-from spanwise.models.base import ProviderModel, Route, changed
+from spanwise.models.base import ProviderModel, Route, settings_if_changed
 from spanwise.models.codecs import FORMATS
 from spanwise.models.codecs.anthropic import has_thinking_budget
 from spanwise.models.codecs.decoder import Json
@@ -46,13 +46,15 @@ class DirectModel(ProviderModel):
     def __init__(self, route: Route, substitute: ProviderModel | None = None) -> None:
         super().__init__(route)
         self._substitute = substitute
-        self._handed_over = False
+        self._uses_substitute = False
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
     async def prepare(self) -> None:
         route = self._route
-        self._handed_over |= bool(first_set(route.provider.sign_in_variables)) and not route.authentication.is_set()
-        if self._substitute and self._handed_over:
+        if first_set(route.provider.sign_in_variables) and not route.authentication.is_set():
+            # Only litellm can sign in by these variables.
+            self._uses_substitute = True
+        if self._substitute and self._uses_substitute:
             await self._substitute.prepare()
         else:
             await route.authentication.prepare()
@@ -62,7 +64,9 @@ class DirectModel(ProviderModel):
         self._is_prepared = True
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
-        return self._substitute.stream(request) if self._substitute and self._handed_over else self._stream(request)
+        if self._substitute and self._uses_substitute:
+            return self._substitute.stream(request)
+        return self._stream(request)
 
     async def _stream(self, request: ModelRequest) -> AsyncGenerator[ModelOutputEvent, None]:
         key, decoder, quirks = None, None, self._quirks
@@ -71,10 +75,10 @@ class DirectModel(ProviderModel):
                 await self.prepare()
             address = self._route.endpoint.address()
             key = await self._route.authentication.key()
-            plan, encoder = await self._plan(self._without_refused_choice(request), address)
+            plan, encoder = await self._plan(self._with_forced_call_in_words(request), address)
             body = await encoder.body(plan.envelope)
             headers = self._headers(key, address, [*plan.betas, *encoder.betas(body)])
-            decoder = encoder.decoder_class(encoder.seal())
+            decoder = encoder.decoder_class(encoder.origin())
             if plan.sent_settings:
                 yield plan.sent_settings
             async with aclosing(transport.post_for_events(plan.url, headers, _json(body), decoder.has_ended)) as reads:
@@ -90,18 +94,18 @@ class DirectModel(ProviderModel):
             response = decoder.response()
         except UnexpectedAnswer as error:
             _warn_once(str(error))
-            self._handed_over = True
+            self._uses_substitute = True
             async with aclosing(self.stream(request)) as substituted:
                 async for output in substituted:
                     yield output
             return
         except ModelFailure as error:
-            failure = self._failure(error, key, decoder.counted() if decoder else UNREPORTED, quirks)
+            failure = self._reportable(error, key, decoder.reported_usage() if decoder else UNREPORTED, quirks)
         else:
             response.usage = self._priced(response.usage, decoder)
             yield response
             return
-        # Raised out here, so that the failure which quotes the key is not its context.
+        # Raised outside the `except` block, so that the original, which may quote the key, is not chained to it.
         raise failure
 
     async def _plan(self, request: ModelRequest, address: Address | None) -> tuple[_Plan, Encoder]:
@@ -130,15 +134,15 @@ class DirectModel(ProviderModel):
         if provider_tools and "responses" in formats:
             # OpenAI's own tools exist only in this format.
             formats = ["responses"]
-        wanted = self._wanted(request, holds_to_schema=self._holds_to_schema(request, listing, formats[0]))
-        extra_body = wanted.parameters.pop("extra_body", {})
-        shape: Json = {"format": formats[0], "parameters": wanted.parameters, "betas": [], "system_role": "system"}
+        fitted = self._fit(request, holds_to_schema=self._holds_to_schema(request, listing, formats[0]))
+        extra_body = fitted.parameters.pop("extra_body", {})
+        shape: Json = {"format": formats[0], "parameters": fitted.parameters, "betas": [], "system_role": "system"}
         if prefix := route.provider.litellm_prefix:
-            origin = address.origin + address.path if address else ""
+            base_url = address.origin + address.path if address else ""
             # litellm would take the version from the environment, which is no part of a remembered question.
             version = route.endpoint.api_version(address)
-            asked = wanted.parameters | {"api_version": version} if version else wanted.parameters
-            question = (prefix, route.listed_name, formats, origin, asked, bool(wanted.tools))
+            asked = fitted.parameters | {"api_version": version} if version else fitted.parameters
+            question = (prefix, route.listed_name, formats, base_url, asked, bool(fitted.tools))
             shape = await asyncio.to_thread(ask, request_shape, *question)
         parameters = shape["parameters"] | {"model": self.name.removeprefix("responses/")} | route.provider.fields
         parameters = {name: value for name, value in parameters.items() if value is not None}
@@ -146,15 +150,16 @@ class DirectModel(ProviderModel):
             del parameters["thinking"]
         if provider_tools:
             parameters["tools"] = [*parameters.get("tools", ()), *provider_tools]
-            parameters |= route.provider.for_mixed_tools if wanted.tools else {}
+            if fitted.tools:
+                parameters |= route.provider.for_mixed_tools
 
         dialect = self._dialect(request, shape["system_role"])
         encoder = FORMATS[shape["format"]](dialect, request)
-        envelope = encoder.envelope(parameters, wanted.tools, wanted.output)
+        envelope = encoder.envelope(parameters, fitted.tools, fitted.output)
         # Other models, such as GLM and DeepSeek, have an option of the same name and no such rule.
         needs_signed_turn = (self._is_claude or shape["format"] == "anthropic") and has_thinking_budget(envelope)
         envelope = deep_merge(envelope, extra_body)
-        sent_settings = changed(encoder.sent_settings(envelope), request)
+        sent_settings = settings_if_changed(encoder.sent_settings(envelope), request)
         if "tools" in envelope:
             envelope["tools"] = msgspec.Raw(_json(envelope["tools"]))
         url = route.endpoint.url(address, shape["format"], self.name, listing.row)
@@ -177,8 +182,8 @@ class DirectModel(ProviderModel):
         if route.provider.token_beta and route.authentication.is_token(key):
             betas = [*betas, route.provider.token_beta]
         if betas:
-            given = headers.get("anthropic-beta", "").split(",")
-            headers["anthropic-beta"] = ",".join(dict.fromkeys(filter(None, map(str.strip, [*given, *betas]))))
+            given = [beta.strip() for beta in headers.get("anthropic-beta", "").split(",") if beta.strip()]
+            headers["anthropic-beta"] = ",".join(dict.fromkeys([*given, *betas]))
         return headers
 
 

@@ -82,13 +82,13 @@ def openai_model(model: str, **options: Any) -> Model:
 
     Args:
         api_key: The key, or a sync or async function that gives it for each attempt.
-        base_url: Another address than the provider's own.
+        base_url: Another address than the provider's own. It may have a query, or a user and password.
         headers: More HTTP headers for each request.
         context_window: In tokens, for a model that no table lists.
         prices: A `Prices`, for a model that no table lists.
-        max_concurrency: The most requests that all runs may have open on this model at once.
-        prompt_caching: Whether Claude caches the prompt. It does by default.
-        allow_private_urls: Whether files may be downloaded from private addresses.
+        max_concurrency: The most requests that all runs may have open on this model object. The others wait.
+        prompt_caching: Whether to mark the instructions and the newest message for Claude's cache. True by default.
+        allow_private_urls: Whether files may be downloaded from private addresses. False by default.
 
     Any other keyword, such as `top_p=0.9`, is a provider option and goes into the request. `extra_body` holds fields to
     send exactly as they are. A misspelt factory option, a credential or a field that the agent owns is a TypeError.

@@ -21,11 +21,12 @@ class Health:
         self._lock = threading.Lock()
         self._failure: ModelFailure | None = None
         self._in_a_row = 0
-        self._cooled_at = self._retry_at = 0.0
+        self._cooldown_ends_at = self._retry_at = 0.0
 
     def outage(self, cooldown: float, own_failures: int, *, about_to_send: bool) -> ModelFailure | None:
-        """The failure for which a call should skip the model now. A call's own failures are for its retries to judge.
+        """The failure for which a call should skip the model now, if any.
 
+        The call's `own_failures` do not count, since its retry settings decide about those.
         Once the cooldown is over, the first call that is about to send is the probe, and the others go on skipping.
         """
         if self._failure is None:
@@ -36,10 +37,10 @@ class Health:
                 return self._failure
             if self._in_a_row - own_failures < FAILURES_IN_A_ROW:
                 return None
-            if now < self._cooled_at:
+            if now < self._cooldown_ends_at:
                 return self._failure
             if about_to_send:
-                self._cooled_at = now + cooldown
+                self._cooldown_ends_at = now + cooldown
             return None
 
     def is_told_to_wait(self) -> bool:
@@ -51,16 +52,19 @@ class Health:
         remembered.model = failure.model
         with self._lock:
             now = time.monotonic()
-            self._failure, self._in_a_row, self._cooled_at = remembered, self._in_a_row + 1, now + cooldown
+            self._failure = remembered
+            self._in_a_row += 1
+            self._cooldown_ends_at = now + cooldown
             if failure.retry_after:
-                self._retry_at = self._cooled_at = now + min(failure.retry_after, _LONGEST_RETRY_AFTER)
+                self._retry_at = self._cooldown_ends_at = now + min(failure.retry_after, _LONGEST_RETRY_AFTER)
 
     def answered(self) -> None:
         if self._failure is not None:
             with self._lock:
                 self._in_a_row = 0
                 # An answer to an earlier request does not lift a Retry-After.
-                self._failure = self._failure if self.is_told_to_wait() else None
+                if not self.is_told_to_wait():
+                    self._failure = None
 
 
 class Slots:
@@ -74,7 +78,8 @@ class Slots:
     def take_if_free(self) -> bool:
         with self._lock:
             is_free = self._free > 0
-            self._free -= is_free
+            if is_free:
+                self._free -= 1
             return is_free
 
     async def take(self) -> None:
@@ -126,6 +131,6 @@ def state_of(model: Model) -> ModelState:
         try:
             weakref.finalize(model, _states.pop, id(model), None)
         except TypeError:
-            # It cannot say when it is gone, so its id() must stay its own.
+            # It allows no weak reference, so keep it alive, or another object could get its id().
             _kept_alive.append(model)
     return state

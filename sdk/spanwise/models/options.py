@@ -51,9 +51,9 @@ _REASONING_OFF = (("type", "disabled"), ("effort", "none"), ("enabled", False), 
 
 def check_options(options: Mapping[str, Any], *, own_names: Collection[str] = (), litellm_route: str = "") -> None:
     """Raise TypeError for a keyword that must not go into a request. `own_names` are the factory's further options."""
-    factory_names = {_letters(name): name for name in (*FACTORY_OPTIONS, *own_names)}
+    factory_names = {_normalized(name): name for name in (*FACTORY_OPTIONS, *own_names)}
     for name in options:
-        if nearest := get_close_matches(_letters(name), factory_names, n=1, cutoff=0.8):
+        if nearest := get_close_matches(_normalized(name), factory_names, n=1, cutoff=0.8):
             raise TypeError(f"Unknown option {name}. Did you mean {factory_names[nearest[0]]}?")
     extra_body = options.get("extra_body") or {}
     if not isinstance(extra_body, Mapping):
@@ -68,7 +68,7 @@ def check_options(options: Mapping[str, Any], *, own_names: Collection[str] = ()
         _check_field(name, value)
 
 
-def _letters(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.lower().replace("_", "")
 
 
@@ -119,5 +119,5 @@ def require_no_answer_format(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name in _HOLDS_OPTIONS and isinstance(value, Mapping):
             require_no_answer_format(value)
-        elif value and _ANSWER_FORMAT.fullmatch(_letters(name)):
+        elif value and _ANSWER_FORMAT.fullmatch(_normalized(name)):
             raise ModelFailure("client", f"The model option {name} would replace the agent's output=. Keep one.")

@@ -1,3 +1,5 @@
+"""HTTP clients belong to the event loop that they were made on."""
+
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
@@ -20,7 +22,8 @@ class PerLoop(Generic[_Client]):
     async def get(self) -> _Client:
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
-            self._clients[loop] = (self._create(), closer := self._close_with(loop))
+            closer = self._close_with(loop)
+            self._clients[loop] = (self._create(), closer)
             await anext(closer)
         return self._clients[loop][0]
 

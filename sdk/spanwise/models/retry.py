@@ -11,7 +11,7 @@ from spanwise.models.protocol import Model, ModelRequest
 
 Action = Literal["retry-same", "switch-model", "no-retry"]
 
-# By id() of the model: those that have failed for good. Each is kept, so that its id() stays its own.
+# By id() of the model: those that have failed for good. The model is held so that its id() is not reused.
 RuledOut = dict[int, tuple[Model, ModelFailure]]
 
 MAX_WAIT = 60.0
@@ -30,18 +30,21 @@ _SETTINGS = {
 class RetryStrategy:
     """What to do when a model fails: `Agent(retry_strategy=RetryStrategy(same_model_retries=1))`. Times are seconds.
 
-    Each `on_...` setting is "retry-same", "switch-model" or "no-retry".
+    Each `on_...` setting is "retry-same", "switch-model" or "no-retry". A call makes at most
+    `len(models) * model_cycles * (same_model_retries + 1)` attempts.
 
     Args:
         same_model_retries: How often "retry-same" tries one model again.
         model_cycles: How often a call goes through the whole list of models.
-        custom_handler: Gets the failure, and returns an action, or None for the default.
-        first_token_timeout: "auto" is a minute, or four for a model that reasons in silence, while there is a
-            fallback to go to. None is no limit.
+        custom_handler: Gets the `ModelFailure`, and returns an action, or None for the default.
+        first_token_timeout: The longest wait for the first token. "auto" is 60, or 240 for a model that reasons in
+            silence, and no limit for the last model. None is no limit.
         idle_timeout: The longest gap between later tokens.
-        backoff: The first wait before a model is tried again. It doubles.
+        backoff: The first wait before a model is tried again. It doubles, with jitter, and honours `Retry-After`, up
+            to 60.
         output_repairs: How often an invalid structured answer goes back to the model.
-        cooldown: How long all runs skip a model that has failed three times in a row. 0 never skips one.
+        cooldown: How long all runs skip a model object after three outages in a row, unless `Retry-After` says how
+            long. Then one request probes it. The last model is never skipped. 0 never skips any.
     """
 
     same_model_retries: int = 2
@@ -127,8 +130,9 @@ class AttemptPlan:
         self.model = self._remaining.pop(0) if self._remaining else None
         while self.model is None and self._last_resorts:
             # Every other model has failed, and a skipped one may be back. It gets one try.
-            model, self._retries = self._last_resorts.pop(0), self._strategy.same_model_retries
-            self.model = None if self._state_of(model).health.is_told_to_wait() else model
+            model = self._last_resorts.pop(0)
+            if not self._state_of(model).health.is_told_to_wait():
+                self.model, self._retries = model, self._strategy.same_model_retries
 
     @property
     def has_fallback(self) -> bool:

@@ -27,7 +27,8 @@ class EventParser:
     def feed(self, received: bytes) -> list[bytes]:
         if not self._began:
             received = received.removeprefix(b"\xef\xbb\xbf").lstrip()
-            self._began, self.is_plain_json = bool(received), received.startswith((b"{", b"["))
+            self._began = bool(received)
+            self.is_plain_json = received.startswith((b"{", b"["))
         if b"\r" in received:
             received = received.replace(b"\r", b"")
         if self._pending or self.is_plain_json:
@@ -42,7 +43,8 @@ class EventParser:
         complete, _, rest = received.rpartition(b"\n\n")
         self._pending += rest
         events: list[bytes] = _DATA.findall(b"\n" + complete)
-        return list(map(_data_lines, events)) if b"\n" in b"".join(events) else events
+        has_multiline_event = b"\n" in b"".join(events)
+        return list(map(_data_lines, events)) if has_multiline_event else events
 
     def finish(self) -> list[bytes]:
         """What the end of the body completes. An event that was cut off is left out."""

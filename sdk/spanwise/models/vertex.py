@@ -50,8 +50,8 @@ class GoogleSignIn(ApiKey):
                     self._credentials.refresh(self._transport.Request())
                 return
             except Exception as error:
-                passing = type(error).__name__ == "TransportError" or getattr(error, "retryable", False)
-                kind: FailureKind = "network" if passing else "auth"
+                is_transient = type(error).__name__ == "TransportError" or getattr(error, "retryable", False)
+                kind: FailureKind = "network" if is_transient else "auth"
                 message = f"Could not sign in to Google. {type(error).__name__}: {error}"
         raise ModelFailure(kind, message)
 

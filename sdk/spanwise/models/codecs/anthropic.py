@@ -17,12 +17,12 @@ from spanwise.items import (
     wire_name,
 )
 from spanwise.models.codecs import schemas
-from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, cited, json_text
-from spanwise.models.codecs.encoder import Content, Encoder, Exchange, is_blank, wire_arguments
+from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, json_text, web_citation
+from spanwise.models.codecs.encoder import Content, Encoder, TurnPair, is_blank, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import SentSettings
 from spanwise.models.quirks import Quirk
-from spanwise.usage import UNREPORTED, Usage
+from spanwise.usage import Usage
 
 _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
@@ -62,8 +62,8 @@ class _Block(Struct):
 class AnthropicDecoder(Decoder):
     event_type = _Event
 
-    def __init__(self, seal: Json) -> None:
-        super().__init__(seal)
+    def __init__(self, origin: Json) -> None:
+        super().__init__(origin)
         self._blocks: dict[int | None, _Block] = {}
         self._counts: Json = {}
 
@@ -82,7 +82,7 @@ class AnthropicDecoder(Decoder):
             self._read_message(event.message or event)
         elif kind == "message_delta":
             self.reason = (delta or {}).get("stop_reason") or self.reason
-            self._count(event.usage, is_final=True)
+            self._read_usage(event.usage, is_final=True)
         elif kind == "message_stop":
             self.ended = True
         elif event.error:
@@ -92,7 +92,7 @@ class AnthropicDecoder(Decoder):
 
     def _read_message(self, message: _Event) -> None:
         self.response_id, self.model, self.reason = message.id, message.model, message.stop_reason
-        self._count(message.usage, is_final=bool(message.stop_reason))
+        self._read_usage(message.usage, is_final=bool(message.stop_reason))
         for fields in message.content or ():
             self._stop(self._start(fields))
 
@@ -136,7 +136,7 @@ class AnthropicDecoder(Decoder):
             if (part := self.close_part()) and fields.get("citations"):
                 part.state["fields"] = {"citations": fields["citations"]}
                 for source in fields["citations"]:
-                    part.citations += cited(source.get("url"), source.get("title"), source.get("cited_text"))
+                    part.citations += web_citation(source.get("url"), source.get("title"), source.get("cited_text"))
         elif kind == "thinking":
             part = self.close_part()
             # Thinking without a signature would be refused.
@@ -147,12 +147,12 @@ class AnthropicDecoder(Decoder):
             asked = json_text(fields["input"])
             self.add(ProviderToolUse, asked, id=fields["id"], name=fields["name"]).state["block"] = fields
         elif kind.endswith("_tool_result"):
-            found = json_text(_readable(fields.get("content")))
+            found = json_text(_without_opaque_data(fields.get("content")))
             self.add(ProviderToolResult, found, id=fields["tool_use_id"]).state["block"] = fields
         else:
-            self.keep(fields)
+            self.add_opaque_block(fields)
 
-    def _count(self, usage: Json | None, *, is_final: bool) -> None:
+    def _read_usage(self, usage: Json | None, *, is_final: bool) -> None:
         self._counts |= {name: value for name, value in (usage or {}).items() if value is not None}
         counts = self._counts
         # The totals leave out what the provider spent on compacting the conversation.
@@ -162,19 +162,30 @@ class AnthropicDecoder(Decoder):
             return sum(each.get(name) or 0 for each in passes) if name in counts else None
 
         read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
-        given, produced = (total("input_tokens") or 0) + (read or 0) + (written or 0), total("output_tokens")
-        thought = counts.get("output_tokens_details", {}).get("thinking_tokens")
+        input_tokens = (total("input_tokens") or 0) + (read or 0) + (written or 0)
+        output_tokens = total("output_tokens")
         self.searches = counts.get("server_tool_use", {}).get("web_search_requests") or 0
-        complete = is_final and bool(usage)
-        self.usage = Usage(given, produced, read, written, thought, None, complete) if given or produced else UNREPORTED
+        if input_tokens or output_tokens:
+            self.usage = Usage(
+                input_tokens=input_tokens,
+                output_tokens=output_tokens,
+                cache_read_tokens=read,
+                cache_write_tokens=written,
+                reasoning_tokens=counts.get("output_tokens_details", {}).get("thinking_tokens"),
+                complete=is_final and bool(usage),
+            )
 
 
-def _readable(content: Any) -> Any:
+def _without_opaque_data(content: Any) -> Any:
     """A tool's result without its encrypted parts and file data."""
     if isinstance(content, list):
-        return list(map(_readable, content))
+        return list(map(_without_opaque_data, content))
     if isinstance(content, dict):
-        return {name: _readable(value) for name, value in content.items() if not name.startswith(("encrypted", "data"))}
+        return {
+            name: _without_opaque_data(value)
+            for name, value in content.items()
+            if not name.startswith(("encrypted", "data"))
+        }
     return content
 
 
@@ -183,7 +194,7 @@ class AnthropicEncoder(Encoder):
 
     @classmethod
     def takes_schema(cls, schema: Json) -> bool:
-        return schemas.closed(schema) is not None
+        return schemas.enforceable_by_claude(schema) is not None
 
     def envelope(self, parameters: Json, tools: Sequence[ToolDef], output: ToolDef | None) -> Json:
         if tools:
@@ -193,7 +204,7 @@ class AnthropicEncoder(Encoder):
             ]
             parameters["tools"] = [*ours, *parameters.get("tools", ())]
         if output:
-            shape = {"type": "json_schema", "schema": schemas.closed(output.parameters)}
+            shape = {"type": "json_schema", "schema": schemas.enforceable_by_claude(output.parameters)}
             parameters["output_config"] = {**parameters.get("output_config", {}), "format": shape}
         fit_thinking(parameters)
         if Quirk.BINDS_REASONING in self.dialect.quirks:
@@ -211,12 +222,14 @@ class AnthropicEncoder(Encoder):
         return SentSettings(envelope.get("temperature"), envelope.get("max_tokens"), effort)
 
     async def body(self, envelope: Json) -> Json:
-        self.drops_stale_reasoning &= "block_binding" not in envelope.get("thinking", ())
+        if "block_binding" in envelope.get("thinking", ()):
+            # The server drops it.
+            self.drops_stale_reasoning = False
         request, messages = self.request, await self.history()
         body = envelope | {"messages": messages}
         mark = _CACHE_MARK if self.dialect.marks_cache else {}
         if self.instructions:
-            # This mark is shared by every conversation; the other moves on with this one.
+            # Marked too, so that other conversations can reuse the cached instructions.
             body["system"] = [{"type": "text", "text": self.instructions, **mark}]
         if mark and messages and messages[-1]["role"] == "user":
             messages[-1]["content"][-1] |= mark
@@ -227,18 +240,18 @@ class AnthropicEncoder(Encoder):
     def betas(self, body: Json) -> Iterable[str]:
         return (_BINDING_BETA,) if "block_binding" in body.get("thinking", ()) else ()
 
-    def exchange(self, exchange: Exchange) -> list[Json]:
+    def encode_pair(self, pair: TurnPair) -> list[Json]:
         replies = [
             {"type": "tool_result", "tool_use_id": result.call_id, "content": list(map(_block, result.content))}
             | ({"is_error": True} if result.is_error else {})
-            for result in exchange.results.values()
+            for result in pair.results.values()
         ]
-        turns = {"assistant": self._said(exchange), "user": [*replies, *map(_block, exchange.user)]}
+        turns = {"assistant": self._model_turn(pair), "user": [*replies, *map(_block, pair.user_input)]}
         return [{"role": role, "content": blocks} for role, blocks in turns.items() if blocks]
 
-    def _said(self, exchange: Exchange) -> list[Json]:
+    def _model_turn(self, pair: TurnPair) -> list[Json]:
         blocks: list[Json] = []
-        for item in exchange.said:
+        for item in pair.output:
             state = self.own_state(item)
             if isinstance(item, ToolUse):
                 call = {"id": self.call_id(item.tool_use_id), "name": wire_name(item.name)}
@@ -252,11 +265,13 @@ class AnthropicEncoder(Encoder):
             else:
                 # Thinking that was kept for a whole message, as litellm gives it, goes before all of it.
                 signed = (block for block in state.get("thinking_blocks", ()) if block.keys() & {"signature", "data"})
-                blocks[:0] = ({name: block[name] for name in block if name != "index"} for block in signed)
-        if exchange.user:
-            # The provider's own call may wait for its result only until the user speaks.
+                thinking = [{name: block[name] for name in block if name != "index"} for block in signed]
+                blocks = thinking + blocks
+        if pair.user_input:
+            # A call of the provider's own tool that has no result is refused once user input follows it.
             answered = {block.get("tool_use_id") for block in blocks}
             blocks = [block for block in blocks if not block["type"].endswith("_tool_use") or block["id"] in answered]
+        # A turn that ends with thinking is refused.
         while blocks and blocks[-1]["type"] in ("thinking", "redacted_thinking"):
             blocks.pop()
         return blocks

@@ -7,8 +7,17 @@ from msgspec import Struct
 
 from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolDef, ToolUse, parse_object, wire_name
 from spanwise.models.codecs import schemas
-from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, cited, ending, json_text, read_usage
-from spanwise.models.codecs.encoder import Content, Dialect, Encoder, Exchange, files_apart, wire_arguments
+from spanwise.models.codecs.decoder import (
+    STILL_WORKING,
+    Decoder,
+    Json,
+    Part,
+    finish_reason_of,
+    json_text,
+    read_usage,
+    web_citation,
+)
+from spanwise.models.codecs.encoder import Content, Dialect, Encoder, TurnPair, separate_files, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import ModelResponse, SentSettings
 from spanwise.models.quirks import Quirk
@@ -66,8 +75,8 @@ class ChatDecoder(Decoder):
     event_type = Chunk
     reads_think_tags = True
 
-    def __init__(self, seal: Json) -> None:
-        super().__init__(seal)
+    def __init__(self, origin: Json) -> None:
+        super().__init__(origin)
         self._calls: dict[int | None, Part] = {}
         # Calls whose name has not arrived yet.
         self._nameless: dict[int | None, _CallDelta] = {}
@@ -75,6 +84,7 @@ class ChatDecoder(Decoder):
         self._state: Json = {}
         # The pieces of each signed block, by the field that they came in.
         self._pieces: dict[str, list[list[Json]]] = {}
+        # Whether the provider takes unsigned reasoning back in later requests.
         self.keeps_reasoning_text = True
 
     def read(self, chunk: Chunk) -> None:
@@ -92,13 +102,16 @@ class ChatDecoder(Decoder):
                 self.reasoning(thought)
                 self._state["text_field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
             if text := delta.content or delta.refusal:
-                self.text(text) if isinstance(text, str) else self._read_parts(text)
+                if isinstance(text, str):
+                    self.text(text)
+                else:
+                    self._read_parts(text)
             if delta.tool_calls:
                 for call in delta.tool_calls:
                     self._read_call(call)
             if delta.annotations:
                 for source in (note.get("url_citation") or {} for note in delta.annotations):
-                    self.citations += cited(source.get("url"), source.get("title"), source.get("content"))
+                    self.citations += web_citation(source.get("url"), source.get("title"), source.get("content"))
             if (
                 delta.thinking_blocks
                 or delta.reasoning_details
@@ -108,9 +121,9 @@ class ChatDecoder(Decoder):
                 self._keep_signatures(delta)
         if choice.error:
             raise classify_event(choice.error)
-        # There may be several names for one ending, and the worst counts.
-        if choice.finish_reason and (self.reason is None or ending(self.reason) == "stop"):
-            blocked = choice.native_finish_reason and ending(choice.native_finish_reason) == "content_filter"
+        # A stream may give several reasons, and any other wins over "stop".
+        if choice.finish_reason and (self.reason is None or finish_reason_of(self.reason) == "stop"):
+            blocked = choice.native_finish_reason and finish_reason_of(choice.native_finish_reason) == "content_filter"
             self.reason = choice.native_finish_reason if blocked else choice.finish_reason
 
     def _read_parts(self, parts: list[Json]) -> None:
@@ -129,8 +142,9 @@ class ChatDecoder(Decoder):
             arguments = (earlier.function or _Function()).arguments + (arguments or "")
         call = self._calls.get(delta.index)
         # Some servers give every call the same index, or none, or the same id.
-        begins = function.name and (not call_id or arguments)
-        if call is None or (call_id and call.id and call_id != call.id) or (begins and _is_whole(call)):
+        has_new_id = call and call.id and call_id and call_id != call.id
+        looks_like_a_start = function.name and (not call_id or arguments)
+        if call is None or has_new_id or (looks_like_a_start and _has_whole_arguments(call)):
             if not function.name:
                 self._nameless[delta.index] = _CallDelta(id=call_id, function=_Function(arguments=arguments or ""))
                 self.events.append(STILL_WORKING)
@@ -143,16 +157,16 @@ class ChatDecoder(Decoder):
 
     def _keep_signatures(self, delta: _Delta) -> None:
         for block in delta.thinking_blocks or ():
-            _join(self._pieces.setdefault("thinking_blocks", []), block)
+            _add_piece(self._pieces.setdefault("thinking_blocks", []), block)
         for block in delta.reasoning_details or ():
-            _join(self._pieces.setdefault("reasoning_details", []), block)
+            _add_piece(self._pieces.setdefault("reasoning_details", []), block)
         if delta.reasoning_items:
             self._pieces.setdefault("reasoning_items", []).extend([item] for item in delta.reasoning_items)
         if signatures := (delta.provider_specific_fields or {}).get("thought_signatures"):
             self._state["provider_specific_fields"] = {"thought_signatures": signatures}
 
     def take_signatures(self, wire: Decoder) -> None:
-        """From a decoder that read the provider's own stream. Some versions of litellm lose or garble them."""
+        """Take the signatures of a decoder that read the provider's own stream, since litellm may lose them."""
         if isinstance(wire, ChatDecoder):
             self._pieces |= wire._pieces
         signed: Json = {}
@@ -177,17 +191,18 @@ class ChatDecoder(Decoder):
             if part.item_class is OutputReasoning:
                 return part
         before_calls = next((at for at, part in enumerate(self.parts) if part.item_class is ToolUse), len(self.parts))
-        self.parts.insert(before_calls, part := Part(OutputReasoning))
+        part = Part(OutputReasoning)
+        self.parts.insert(before_calls, part)
         return part
 
 
-def _is_whole(call: Part) -> bool:
-    return (
-        bool(call.pieces) and call.pieces[-1].rstrip().endswith("}") and parse_object("".join(call.pieces)) is not None
-    )
+def _has_whole_arguments(call: Part) -> bool:
+    if not call.pieces or not call.pieces[-1].rstrip().endswith("}"):
+        return False
+    return parse_object("".join(call.pieces)) is not None
 
 
-def _join(blocks: list[list[Json]], piece: Json) -> None:
+def _add_piece(blocks: list[list[Json]], piece: Json) -> None:
     """Streamed pieces continue the last block until it is signed. Encrypted blocks come whole."""
     last = blocks[-1][-1] if blocks else None
     same = last is not None and all(last.get(key) == piece.get(key) for key in ("type", "index"))
@@ -225,22 +240,22 @@ class ChatEncoder(Encoder):
     async def body(self, envelope: Json) -> Json:
         messages = await self.history()
         if self.dialect.marks_cache and messages:
-            messages[-1] = _marked(messages[-1])
+            messages[-1] = _with_cache_mark(messages[-1])
         if self.instructions:
             system = {"role": self.dialect.system_role, "content": self.instructions}
-            # This mark is shared by every conversation; the other moves on with this one.
-            messages.insert(0, _marked(system) if self.dialect.marks_cache else system)
+            # Marked too, so that other conversations can reuse the cached instructions.
+            messages.insert(0, _with_cache_mark(system) if self.dialect.marks_cache else system)
         return envelope | {"messages": messages}
 
-    def needs_last_word(self, said: Sequence[OutputItem]) -> bool:
-        return Quirk.STRICT_TURNS in self.dialect.quirks or super().needs_last_word(said)
+    def needs_closing_user_input(self, items: Sequence[OutputItem]) -> bool:
+        return Quirk.STRICT_TURNS in self.dialect.quirks or super().needs_closing_user_input(items)
 
-    def exchange(self, exchange: Exchange) -> list[Json]:
-        messages = [self._assistant(exchange.said)] if exchange.said else []
-        texts, attachments = files_apart(exchange.results.values())
-        for result, text in zip(exchange.results.values(), texts, strict=True):
+    def encode_pair(self, pair: TurnPair) -> list[Json]:
+        messages = [self._assistant(pair.output)] if pair.output else []
+        texts, attachments = separate_files(pair.results.values())
+        for result, text in zip(pair.results.values(), texts, strict=True):
             messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
-        if parts := attachments + exchange.user:
+        if parts := attachments + pair.user_input:
             if texts and Quirk.STRICT_TURNS in self.dialect.quirks:
                 messages.append({"role": "assistant", "content": "Noted."})
             words = [part for part in parts if isinstance(part, str)]
@@ -297,7 +312,7 @@ def function_definition(tool: ToolDef, dialect: Dialect) -> Json:
     }
 
 
-def _marked(message: Json) -> Json:
+def _with_cache_mark(message: Json) -> Json:
     content = message.get("content")
     if not content:
         return message
@@ -310,6 +325,6 @@ def _part(part: Content) -> Json:
         return {"type": "text", "text": part}
     if part.form == "image":
         return {"type": "image_url", "image_url": {"url": part.url}}
-    if part.form == "audio" and (codec := {".wav": "wav", ".mp3": "mp3"}.get(part.filename[4:])):
-        return {"type": "input_audio", "input_audio": {"data": part.base64, "format": codec}}
+    if part.form == "audio" and (extension := part.filename.rpartition(".")[2]) in ("wav", "mp3"):
+        return {"type": "input_audio", "input_audio": {"data": part.base64, "format": extension}}
     return {"type": "file", "file": {"filename": part.filename, "file_data": part.url}}

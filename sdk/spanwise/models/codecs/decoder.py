@@ -40,6 +40,7 @@ _ENDINGS: dict[FinishReason, str] = {
     "content_filter": r"content_filter(ed)?|refusal|sensitive|guardrail_intervened|model_armor|blocklist|spii|jailbreak"
     r"|language|(image_)?(safety|recitation|prohibited_content)",
 }
+# The words for an ending that another attempt may avoid.
 _FAILED = r"error|abort|insufficient|malformed|unexpected|too_many|missing|cancel|^other$"
 
 
@@ -60,14 +61,14 @@ class Part:
 
 
 class Decoder(ABC):
-    """Builds one response from its stream. `seal` marks each item's state with where it came from."""
+    """Builds one response from its stream. `origin` is stored with each item's signatures."""
 
     # What `read` takes.
     event_type: ClassVar[Any]
     reads_think_tags: ClassVar[bool] = False
 
-    def __init__(self, seal: Json) -> None:
-        self._seal = seal
+    def __init__(self, origin: Json) -> None:
+        self._origin = origin
         self._decode = _json_reader(self.event_type)
         self._think_tags = ThinkTags() if self.reads_think_tags else None
         # The part that more text or reasoning would extend.
@@ -103,7 +104,7 @@ class Decoder(ABC):
                     event = decode(data)
                 except ValueError:
                     if data.strip() in (DONE, b""):
-                        self.ended = bool(data.strip())
+                        self.ended = data.strip() == DONE
                         continue
                     # Slower, but it takes the lone surrogates that msgspec refuses.
                     event = msgspec.convert(json.loads(data.decode(errors="replace")), self.event_type)
@@ -124,14 +125,14 @@ class Decoder(ABC):
         if self._think_tags is None:
             self._write(OutputText, DeltaOutputText, text)
         else:
-            self._write_sorted(*self._think_tags.split(text))
+            self._write_thought_and_answer(*self._think_tags.split(text))
             if self._think_tags.answering:
                 self._think_tags = None
 
     def reasoning(self, text: str) -> None:
         self._write(OutputReasoning, DeltaOutputReasoning, text)
 
-    def _write_sorted(self, thought: str, answer: str) -> None:
+    def _write_thought_and_answer(self, thought: str, answer: str) -> None:
         self._write(OutputReasoning, DeltaOutputReasoning, thought)
         self._write(OutputText, DeltaOutputText, answer)
 
@@ -151,18 +152,19 @@ class Decoder(ABC):
     def close_part(self) -> Part | None:
         """End the open text or reasoning, and return it. Any more begins a new item."""
         if self._think_tags is not None:
-            self._write_sorted(*self._think_tags.flush())
+            self._write_thought_and_answer(*self._think_tags.flush())
         part, self._open = self._open, None
         return part
 
     def add(self, item_class: type[OutputItem], content: str = "", *, id: str = "", name: str = "") -> Part:
         """Add a part that has no deltas."""
         self.close_part()
-        self.parts.append(part := Part(item_class, encodable(id), encodable(name), [content] if content else []))
+        part = Part(item_class, encodable(id), encodable(name), [content] if content else [])
+        self.parts.append(part)
         return part
 
-    def keep(self, block: Json) -> None:
-        """Keep a block that only its issuer can read."""
+    def add_opaque_block(self, block: Json) -> None:
+        """Add a block that only its issuer can read."""
         self.add(OutputReasoning).state["block"] = block
 
     def start_call(self, call_id: str, name: str) -> Part:
@@ -177,7 +179,7 @@ class Decoder(ABC):
             call.pieces.append(text)
             self.events.append(DeltaToolArguments(call.id, text))
 
-    def counted(self) -> Usage:
+    def reported_usage(self) -> Usage:
         """The usage that the provider has reported so far."""
         return self.usage
 
@@ -188,11 +190,11 @@ class Decoder(ABC):
     def finish_reason(self) -> FinishReason:
         """Raises ModelFailure unless the answer is known to have ended well."""
         if self.reason is None:
-            # Some servers never give a reason. Their usage and their last word show that nothing was cut off.
-            if self.ended and self.counted().complete and self.parts:
+            # Some servers never give a reason. Their usage and their closing event show that nothing was cut off.
+            if self.ended and self.reported_usage().complete and self.parts:
                 return "stop"
             raise cut_stream(self.received_any)
-        if known := ending(self.reason):
+        if known := finish_reason_of(self.reason):
             return known
         failed = re.search(_FAILED, self.reason, re.IGNORECASE)
         raise ModelFailure("server" if failed else "unknown", f"The model stopped with {encodable(self.reason)}.")
@@ -208,11 +210,11 @@ class Decoder(ABC):
         if self.citations and (texts := [part for part in self.parts if part.item_class is OutputText]):
             texts[-1].citations += self.citations
         items = [self._item(part) for part in self.parts if part.pieces or part.state or part.item_class is ToolUse]
-        return ModelResponse(items, finish_reason, self.counted(), self.response_id, self.model)
+        return ModelResponse(items, finish_reason, self.reported_usage(), self.response_id, self.model)
 
     def _item(self, part: Part) -> OutputItem:
         content = "".join(part.pieces)
-        data = json_text(self._seal | part.state) if part.state else None
+        data = json_text(self._origin | part.state) if part.state else None
         if part.item_class is ToolUse or part.item_class is ProviderToolUse:
             return part.item_class(part.id, part.name, content or "{}", provider_data=data)
         if part.item_class is ProviderToolResult:
@@ -223,7 +225,7 @@ class Decoder(ABC):
         return OutputReasoning(content, provider_data=data)
 
 
-def cited(url: object, title: object, text: object) -> list[Json]:
+def web_citation(url: object, title: object, text: object) -> list[Json]:
     """One citation, or none if its source is not a web page. Front ends make links of these."""
     if not isinstance(url, str) or not url.lower().startswith(("http://", "https://")):
         return []
@@ -237,7 +239,7 @@ def _json_reader(event_type: Any) -> Callable[[bytes], Any]:
 
 
 @lru_cache(maxsize=256)
-def ending(reason: str) -> FinishReason | None:
+def finish_reason_of(reason: str) -> FinishReason | None:
     return next((name for name, words in _ENDINGS.items() if re.fullmatch(words, reason.lower())), None)
 
 

@@ -46,7 +46,7 @@ class Dialect:
     """What an encoder must know of one model."""
 
     model: str
-    # The names under which this model's provider signs, the current one first.
+    # The names that stored signatures may give for this model's provider. New ones get the first.
     issuers: tuple[str, ...]
     files: FilePolicy
     quirks: frozenset[Quirk]
@@ -57,7 +57,7 @@ class Dialect:
 
 
 @dataclass(slots=True)
-class Result:
+class CallResult:
     """Everything that answers one call."""
 
     call_id: str
@@ -66,17 +66,17 @@ class Result:
 
 
 @dataclass(slots=True)
-class Exchange:
-    """What the model said, and what its tools and the user said next. The first has only the user's side."""
+class TurnPair:
+    """One turn of the model's, and the tool results and user input after it. The first pair has no `output`."""
 
-    said: list[OutputItem] = field(default_factory=list)
-    results: dict[str, Result] = field(default_factory=dict)
-    user: list[Content] = field(default_factory=list)
+    output: list[OutputItem] = field(default_factory=list)
+    results: dict[str, CallResult] = field(default_factory=dict)
+    user_input: list[Content] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
-class _Progress:
-    """A history that has been encoded, and that ends on the user's side."""
+class _EncodedStart:
+    """The start of a history, already encoded. It ends with a tool result or user input."""
 
     items: list[Item]
     messages: list[msgspec.Raw]
@@ -120,82 +120,84 @@ class Encoder(ABC):
         return ()
 
     @abstractmethod
-    def exchange(self, exchange: Exchange) -> list[Json]: ...
+    def encode_pair(self, pair: TurnPair) -> list[Json]:
+        """The pair as this format's messages."""
 
-    def needs_last_word(self, said: Sequence[OutputItem]) -> bool:
+    def needs_closing_user_input(self, items: Sequence[OutputItem]) -> bool:
         """Whether a history that ends with these items is refused, as when another provider paused the turn."""
-        return any(isinstance(item, ProviderToolUse) and not self.own_state(item) for item in said)
+        return any(isinstance(item, ProviderToolUse) and not self.own_state(item) for item in items)
 
-    def seal(self) -> Json:
-        """Marks the state in the answer to the body that was just encoded: who issued it, and after which messages."""
-        seal: Json = {"issuer": self.dialect.issuers[0]}
+    def origin(self) -> Json:
+        """What to store with the next answer's signatures: who issued them, and after which messages."""
+        origin: Json = {"issuer": self.dialect.issuers[0]}
         if self.drops_stale_reasoning:
-            seal["after"] = self._checksum
-        return seal
+            origin["after"] = self._checksum
+        return origin
 
     async def history(self) -> list[Any]:
         """The messages as JSON. With `marks_cache` the last is left as a dict, for its mark."""
         request, items = self.request, list(self.request.messages)
         preamble = _checksum([self.instructions, request.all_tools]) if self.drops_stale_reasoning else 0
         key = (type(self), self.dialect, preamble)
-        progress, exchanges = await self._new_exchanges(items, request.cache.get(key), preamble)
-        last = exchanges[-1]
-        if not last.results and not last.user and self.needs_last_word(last.said):
-            last.user.append("Continue.")
+        start, pairs = await self._unencoded_pairs(items, request.cache.get(key), preamble)
+        last = pairs[-1]
+        if not last.results and not last.user_input and self.needs_closing_user_input(last.output):
+            last.user_input.append("Continue.")
 
         added: list[Json] = []
-        self._checksum = progress.checksum
-        for exchange in exchanges:
-            added += (encoded := self.exchange(exchange))
+        self._checksum = start.checksum
+        for pair in pairs:
+            encoded = self.encode_pair(pair)
+            added += encoded
             if self.drops_stale_reasoning:
                 self._checksum = _checksum(encoded, self._checksum)
-        messages = progress.messages + [msgspec.Raw(msgspec.json.encode(message)) for message in added]
+        messages = start.messages + [msgspec.Raw(msgspec.json.encode(message)) for message in added]
         if items and not isinstance(items[-1], OutputItem):
-            request.cache[key] = _Progress(items, messages, self._checksum)
+            request.cache[key] = _EncodedStart(items, messages, self._checksum)
         return [*messages[:-1], *added[-1:]] if self.dialect.marks_cache else list(messages)
 
-    async def _new_exchanges(
-        self, items: list[Item], progress: _Progress | None, preamble: int
-    ) -> tuple[_Progress, list[Exchange]]:
-        """A run's requests extend each other, so usually only the newest exchange is left to encode."""
-        if progress and items[: len(progress.items)] == progress.items:
-            exchanges = await self._exchanges(items[len(progress.items) :])
-            if exchanges[0].said:
-                return progress, exchanges
-        exchanges = await self._exchanges(items)
-        if exchanges[0].said:
+    async def _unencoded_pairs(
+        self, items: list[Item], start: _EncodedStart | None, preamble: int
+    ) -> tuple[_EncodedStart, list[TurnPair]]:
+        """A run's requests extend each other, so usually only the newest pair is left to encode."""
+        if start and items[: len(start.items)] == start.items:
+            pairs = await self._pairs(items[len(start.items) :])
+            if pairs[0].output:
+                return start, pairs
+        pairs = await self._pairs(items)
+        if pairs[0].output:
             # Strict servers want the user to speak first.
-            exchanges.insert(0, Exchange(user=["(no text)"]))
-        return _Progress([], [], preamble), exchanges
+            pairs.insert(0, TurnPair(user_input=["(no text)"]))
+        return _EncodedStart([], [], preamble), pairs
 
-    async def _exchanges(self, items: list[Item]) -> list[Exchange]:
+    async def _pairs(self, items: list[Item]) -> list[TurnPair]:
         """Strict servers want the two sides to alternate, so a turn with nothing to send does not count as one."""
-        exchanges: list[Exchange] = []
+        pairs: list[TurnPair] = []
         for by_model, group in groupby(items, lambda item: isinstance(item, OutputItem)):
             turn: list[Any] = list(group)
             if not by_model:
-                exchanges = exchanges or [Exchange()]
+                pairs = pairs or [TurnPair()]
                 for item in turn:
-                    await self._add_reply(exchanges[-1], item)
+                    await self._add_reply(pairs[-1], item)
             elif any(map(self._says_something, turn)):
-                exchanges.append(Exchange(turn))
-        return exchanges or [Exchange()]
+                pairs.append(TurnPair(turn))
+        return pairs or [TurnPair()]
 
     def _says_something(self, item: OutputItem) -> bool:
         if isinstance(item, ProviderToolUse | ProviderToolResult):
             return bool(self.own_state(item))
         return isinstance(item, ToolUse) or (isinstance(item, OutputText) and not is_blank(item.content))
 
-    async def _add_reply(self, exchange: Exchange, item: InputText | ContextSummary | FileItem | ResultItem) -> None:
+    async def _add_reply(self, pair: TurnPair, item: InputText | ContextSummary | FileItem | ResultItem) -> None:
         if isinstance(item, FileItem):
             content = await self.dialect.files.prepare(item, self.request.cache)
         else:
             content = _text(item)
         if not isinstance(item, ResultItem):
-            exchange.user.append(content)
+            pair.user_input.append(content)
             return
-        if (result := exchange.results.get(item.tool_use_id)) is None:
-            result = exchange.results[item.tool_use_id] = Result(self.call_id(item.tool_use_id))
+        if (result := pair.results.get(item.tool_use_id)) is None:
+            result = pair.results[item.tool_use_id] = CallResult(self.call_id(item.tool_use_id))
         result.content.append(content)
         result.is_error |= isinstance(item, ToolResultText) and item.is_error
 
@@ -204,23 +206,27 @@ class Encoder(ABC):
         state = parse_object(item.provider_data) if item.provider_data else None
         if not state or state.get("issuer") not in self.dialect.issuers:
             return {}
-        checked = self.drops_stale_reasoning and isinstance(item, OutputReasoning)
-        return {} if checked and state.get("after", self._checksum) != self._checksum else state
+        follows_other_messages = state.get("after", self._checksum) != self._checksum
+        if follows_other_messages and self.drops_stale_reasoning and isinstance(item, OutputReasoning):
+            return {}
+        return state
 
     def continues_unsigned_turn(self) -> bool:
         """Whether the history ends within a round of tool calls that did not begin with this provider's thinking."""
-        first: list[Any] = []
+        opening_turn: list[Any] = []
         for by_model, group in groupby(reversed(self.request.messages), lambda item: isinstance(item, OutputItem)):
             if by_model:
                 turn = list(group)
                 if not any(isinstance(item, ToolUse | ProviderToolUse) for item in turn):
                     break
-                first = turn
+                opening_turn = turn
             elif not any(isinstance(item, ResultItem) for item in group):
                 break
-        return bool(first) and not any(isinstance(item, OutputReasoning) and self.own_state(item) for item in first)
+        is_signed = any(isinstance(item, OutputReasoning) and self.own_state(item) for item in opening_turn)
+        return bool(opening_turn) and not is_signed
 
     def call_id(self, tool_use_id: str) -> str:
+        """The id itself if this model takes it, or else a hash of it."""
         strict = Quirk.STRICT_TURNS in self.dialect.quirks
         if (_STRICT_ID if strict else _SAFE_ID).fullmatch(tool_use_id):
             return tool_use_id
@@ -264,7 +270,7 @@ def _too_deep(arguments: Json) -> bool:
     return True
 
 
-def files_apart(results: Iterable[Result]) -> tuple[list[str], list[Content]]:
+def separate_files(results: Iterable[CallResult]) -> tuple[list[str], list[Content]]:
     """For formats whose results hold only text: each result's text, and the files for a user message to follow."""
     texts: list[str] = []
     attachments: list[Content] = []

@@ -19,8 +19,8 @@ from spanwise.items import (
     ToolUse,
     wire_name,
 )
-from spanwise.models.codecs.decoder import Decoder, Json, Part, cited, ending, json_text
-from spanwise.models.codecs.encoder import Content, Encoder, Exchange, files_apart, wire_arguments
+from spanwise.models.codecs.decoder import Decoder, Json, Part, finish_reason_of, json_text, web_citation
+from spanwise.models.codecs.encoder import Content, Encoder, TurnPair, separate_files, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import ModelResponse, SentSettings
 from spanwise.usage import Usage
@@ -65,8 +65,8 @@ class GeminiDecoder(Decoder):
     event_type = _Chunk
     _counts: _Counts | None = None
 
-    def __init__(self, seal: Json) -> None:
-        super().__init__(seal)
+    def __init__(self, origin: Json) -> None:
+        super().__init__(origin)
         # A citation names its source by its position among all that the stream has listed.
         self._sources: list[Json] = []
         self._supports: list[Json] = []
@@ -89,7 +89,7 @@ class GeminiDecoder(Decoder):
                 self._sources += [source.get("web") or {} for source in grounding.get("groundingChunks") or ()]
                 self._supports += grounding.get("groundingSupports") or ()
                 self._queries += grounding.get("webSearchQueries") or ()
-            if candidate.finish_reason and (self.reason is None or ending(self.reason) == "stop"):
+            if candidate.finish_reason and (self.reason is None or finish_reason_of(self.reason) == "stop"):
                 self.reason = candidate.finish_reason
         elif chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
             self.reason = "content_filter"
@@ -98,7 +98,7 @@ class GeminiDecoder(Decoder):
         queries = list(dict.fromkeys(filter(None, self._queries)))
         self.searches = len(queries)
         if queries and not any(part.item_class is ProviderToolUse and "search" in part.name for part in self.parts):
-            # Unless it is beside our tools, a search has no part of its own, and is reported only after the answer.
+            # In a request without function tools, a search has no part of its own, and is reported after the answer.
             self.parts.insert(0, Part(ProviderToolUse, _new_id(), "web_search", [json_text({"queries": queries})]))
         passages: dict[int, list[str | None]] = {}
         for support in self._supports:
@@ -106,10 +106,10 @@ class GeminiDecoder(Decoder):
                 passages.setdefault(position, []).append((support.get("segment") or {}).get("text"))
         for position, source in enumerate(self._sources):
             for passage in passages.get(position, [None]):
-                self.citations += cited(source.get("uri"), source.get("title"), passage)
+                self.citations += web_citation(source.get("uri"), source.get("title"), passage)
         return super().response()
 
-    def counted(self) -> Usage:
+    def reported_usage(self) -> Usage:
         """Every chunk has the counts so far, so they are read only once."""
         if (counts := self._counts) is None:
             return self.usage
@@ -149,9 +149,10 @@ class GeminiDecoder(Decoder):
         elif found := part.get("codeExecutionResult") or part.get("toolResponse"):
             calls = [earlier.id for earlier in self.parts if earlier.item_class is ProviderToolUse]
             text = found.get("output") or json_text(found.get("response", found))
-            self.add(ProviderToolResult, text, id=found.get("id") or "".join(calls[-1:])).state["block"] = part
+            call_id = found.get("id") or (calls[-1] if calls else "")
+            self.add(ProviderToolResult, text, id=call_id).state["block"] = part
         elif part:
-            self.keep(part)
+            self.add_opaque_block(part)
 
     def _read_text(self, part: Json, signature: str | None) -> None:
         """A signature comes with the first piece of a text, or in an empty piece after its last."""
@@ -163,7 +164,7 @@ class GeminiDecoder(Decoder):
         if self.parts and self.parts[-1].item_class is OutputText and not self.parts[-1].state:
             self.parts[-1].state["fields"] = {"thoughtSignature": signature}
         else:
-            self.keep(part)
+            self.add_opaque_block(part)
 
 
 def _new_id() -> str:
@@ -207,29 +208,30 @@ class GeminiEncoder(Encoder):
                 body["contents"].insert(0, instructions | {"role": "user"})
         return body
 
-    def needs_last_word(self, said: Sequence[OutputItem]) -> bool:
+    def needs_closing_user_input(self, items: Sequence[OutputItem]) -> bool:
         return True
 
-    def exchange(self, exchange: Exchange) -> list[Json]:
-        said, calls = self._said(exchange.said)
-        texts, attachments = files_apart(exchange.results.values())
+    def encode_pair(self, pair: TurnPair) -> list[Json]:
+        model_parts, calls = self._model_turn(pair.output)
+        texts, attachments = separate_files(pair.results.values())
         replies = [
             {
                 "functionResponse": calls.get(call_id, {"name": "unknown"})
                 | {"response": {"error" if result.is_error else "output": text}}
             }
-            for (call_id, result), text in zip(exchange.results.items(), texts, strict=True)
+            for (call_id, result), text in zip(pair.results.items(), texts, strict=True)
         ]
         # A turn with function responses may hold nothing else.
-        turns = (("model", said), ("user", replies), ("user", [_part(part) for part in attachments + exchange.user]))
+        user_parts = [_part(part) for part in attachments + pair.user_input]
+        turns = (("model", model_parts), ("user", replies), ("user", user_parts))
         return [{"role": role, "parts": parts} for role, parts in turns if parts]
 
-    def _said(self, items: Sequence[OutputItem]) -> tuple[list[Json], dict[str, Json]]:
+    def _model_turn(self, items: Sequence[OutputItem]) -> tuple[list[Json], dict[str, Json]]:
         """The parts, and the fields by which a response names each call."""
         parts: list[Json] = []
         calls: dict[str, Json] = {}
-        # litellm keeps these for a whole message, and repeats a call's signature among them.
-        loose: list[str] = []
+        # Histories that went through litellm have these, which may repeat a call's own signature.
+        message_signatures: list[str] = []
         for item in items:
             state = self.own_state(item)
             signed = state.get("provider_specific_fields", {})
@@ -239,15 +241,18 @@ class GeminiEncoder(Encoder):
                     signature = _UNSIGNED
                 call = calls[item.tool_use_id] = {"name": wire_name(item.name), **state.get("fields", {})}
                 parts.append({"functionCall": call | {"args": msgspec.Raw(wire_arguments(item))}})
-                parts[-1] |= {"thoughtSignature": signature} if signature else {}
+                if signature:
+                    parts[-1]["thoughtSignature"] = signature
             elif isinstance(item, OutputText):
-                parts += [{"text": item.content, **state.get("fields", {})}] if item.content else []
+                if item.content:
+                    parts.append({"text": item.content, **state.get("fields", {})})
             elif "block" in state:
                 parts.append(state["block"])
             else:
-                loose += signed.get("thought_signatures", ())
-        if loose and parts and not any(part.get("thoughtSignature") in loose for part in parts):
-            parts[0].setdefault("thoughtSignature", loose[0])
+                message_signatures += signed.get("thought_signatures", ())
+        is_sent = any(part.get("thoughtSignature") in message_signatures for part in parts)
+        if message_signatures and parts and not is_sent:
+            parts[0].setdefault("thoughtSignature", message_signatures[0])
         return parts, calls
 
 

@@ -16,8 +16,17 @@ from spanwise.items import (
     wire_name,
 )
 from spanwise.models.codecs.chat import function_definition
-from spanwise.models.codecs.decoder import STILL_WORKING, Decoder, Json, Part, cited, ending, json_text, read_usage
-from spanwise.models.codecs.encoder import Content, Encoder, Exchange, wire_arguments
+from spanwise.models.codecs.decoder import (
+    STILL_WORKING,
+    Decoder,
+    Json,
+    Part,
+    finish_reason_of,
+    json_text,
+    read_usage,
+    web_citation,
+)
+from spanwise.models.codecs.encoder import Content, Encoder, TurnPair, wire_arguments
 from spanwise.models.failures import classify_event
 from spanwise.models.protocol import SentSettings
 from spanwise.models.quirks import Quirk
@@ -59,8 +68,8 @@ class ResponsesDecoder(Decoder):
     event_type = _Event
     reads_think_tags = True
 
-    def __init__(self, seal: Json) -> None:
-        super().__init__(seal)
+    def __init__(self, origin: Json) -> None:
+        super().__init__(origin)
         # Calls that have begun and not finished, by their position in the output.
         self._calls: dict[int | None, Part] = {}
         # The kinds of text that have had deltas since an item of that kind was last finished.
@@ -105,13 +114,15 @@ class ResponsesDecoder(Decoder):
             asked = json_text({name: item[name] for name in _TOOL_INPUTS if item.get(name)})
             call_id = item.get("call_id") or item.get("id") or ""
             # Opening a page that was found is free.
-            self.searches += kind == "web_search_call" and (item.get("action") or {}).get("type", "search") == "search"
-            self.add(ProviderToolUse, asked, id=call_id, name=item.get("name") or kind[:-5]).state["block"] = item
+            if kind == "web_search_call" and (item.get("action") or {}).get("type", "search") == "search":
+                self.searches += 1
+            name = item.get("name") or kind.removesuffix("_call")
+            self.add(ProviderToolUse, asked, id=call_id, name=name).state["block"] = item
         elif kind.endswith("_output"):
             found = json_text(item.get("output") or item.get("tools"))
             self.add(ProviderToolResult, found, id=item.get("call_id") or item.get("id") or "").state["block"] = item
         else:
-            self.keep(item)
+            self.add_opaque_block(item)
         self._streamed.discard(kind)
 
     def _finish_message(self, item: Json) -> None:
@@ -119,20 +130,20 @@ class ResponsesDecoder(Decoder):
         if "message" not in self._streamed:
             self.text("".join(content.get("text") or content.get("refusal") or "" for content in contents))
         annotations = [note for content in contents for note in content.get("annotations") or ()]
-        if part := self._finished(OutputText):
-            self._remember(part, item, {"phase": item.get("phase"), "annotations": annotations})
+        if part := self._part_that_ends(OutputText):
+            self._store_fields(part, item, {"phase": item.get("phase"), "annotations": annotations})
             part.citations = [citation for content in contents for citation in _citations(content)]
 
     def _finish_reasoning(self, item: Json) -> None:
         if "reasoning" not in self._streamed:
             self.reasoning("\n\n".join(piece["text"] for piece in item.get("content") or item.get("summary") or ()))
-        part = self._finished(OutputReasoning)
+        part = self._part_that_ends(OutputReasoning)
         if item.get("encrypted_content") or item.get("content"):
             block = {name: value for name, value in item.items() if name != "status" and value is not None}
             (part or self.add(OutputReasoning)).state["block"] = block
             self._has_reasoned = True
 
-    def _finished(self, item_class: type[OutputItem]) -> Part | None:
+    def _part_that_ends(self, item_class: type[OutputItem]) -> Part | None:
         """The part of the item that is ending. Some servers end an item only after the next has begun."""
         if not self.parts or self.parts[-1].item_class is item_class or item_class is OutputText:
             self.close_part()
@@ -148,10 +159,10 @@ class ResponsesDecoder(Decoder):
             self.arguments(call, item.get("arguments") or "")
         elif item.get("arguments"):
             call.pieces = [item["arguments"]]
-        self._remember(call, item, {"namespace": item.get("namespace")})
+        self._store_fields(call, item, {"namespace": item.get("namespace")})
 
-    def _remember(self, part: Part, item: Json, fields: Json) -> None:
-        """OpenAI knows by its id which item a piece of reasoning led to."""
+    def _store_fields(self, part: Part, item: Json, fields: Json) -> None:
+        """Store the fields to send back. After reasoning they include the id, by which OpenAI pairs the two."""
         fields["id"] = item.get("id") if self._has_reasoned else None
         if kept := {name: value for name, value in fields.items() if value}:
             part.state["fields"] = kept
@@ -161,14 +172,15 @@ class ResponsesDecoder(Decoder):
         self.usage = read_usage(response.usage, "input_tokens", "output_tokens")
         if status == "failed":
             raise classify_event(response.error or "The response failed.")
-        for item in () if self.parts else response.output or ():
-            self._finish_item(item)
+        if not self.parts:
+            for item in response.output or ():
+                self._finish_item(item)
         for call in self._calls.values():
-            # Begun and never finished, so it must not run.
+            # It never finished. Broken arguments keep it from running.
             call.pieces = ["{"]
         reason = (response.incomplete_details or {}).get("reason")
         if status == "incomplete" or reason:
-            self.reason = "content_filter" if reason and ending(reason) == "content_filter" else "length"
+            self.reason = "content_filter" if reason and finish_reason_of(reason) == "content_filter" else "length"
         else:
             self.reason = status
 
@@ -176,7 +188,7 @@ class ResponsesDecoder(Decoder):
 def _citations(content: Json) -> Iterator[Json]:
     for note in content.get("annotations") or ():
         passage = (content.get("text") or "")[note.get("start_index") or 0 : note.get("end_index") or 0]
-        yield from cited(note.get("url"), note.get("title"), passage)
+        yield from web_citation(note.get("url"), note.get("title"), passage)
 
 
 class ResponsesEncoder(Encoder):
@@ -194,7 +206,8 @@ class ResponsesEncoder(Encoder):
             body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
         if verbosity := body.pop("verbosity", None):
             body["text"] = {"verbosity": verbosity, **body.get("text", {})}
-        if listed := [{"function": function_definition(tool, self.dialect)} for tool in tools] + body.get("tools", []):
+        ours = [{"function": function_definition(tool, self.dialect)} for tool in tools]
+        if listed := [*ours, *body.get("tools", ())]:
             # Strict is the default here, and refuses optional arguments.
             plain = {"type": "function", "strict": False}
             body["tools"] = [plain | tool["function"] if "function" in tool else tool for tool in listed]
@@ -219,22 +232,22 @@ class ResponsesEncoder(Encoder):
             body["instructions"] = self.instructions
         return body
 
-    def exchange(self, exchange: Exchange) -> list[Json]:
-        items = self._output(exchange.said)
-        for result in exchange.results.values():
+    def encode_pair(self, pair: TurnPair) -> list[Json]:
+        items = self._output(pair.output)
+        for result in pair.results.values():
             texts = [part for part in result.content if isinstance(part, str)]
             output = "\n".join(texts) if len(texts) == len(result.content) else list(map(_part, result.content))
             items.append({"type": "function_call_output", "call_id": result.call_id, "output": output})
-        if exchange.user:
-            items.append({"type": "message", "role": "user", "content": list(map(_part, exchange.user))})
+        if pair.user_input:
+            items.append({"type": "message", "role": "user", "content": list(map(_part, pair.user_input))})
         return items
 
-    def _output(self, said: Sequence[OutputItem]) -> list[Json]:
+    def _output(self, items: Sequence[OutputItem]) -> list[Json]:
         output: list[Json] = []
         has_reasoned = False
         if Quirk.CALLS_LAST in self.dialect.quirks:
-            said = sorted(said, key=lambda item: isinstance(item, ToolUse))
-        for item in said:
+            items = sorted(items, key=lambda item: isinstance(item, ToolUse))
+        for item in items:
             state = self.own_state(item)
             # An id is refused without the reasoning that led to it.
             fields = {name: value for name, value in state.get("fields", {}).items() if has_reasoned or name != "id"}
@@ -242,13 +255,14 @@ class ResponsesEncoder(Encoder):
                 call = {"call_id": self.call_id(item.tool_use_id), "name": wire_name(item.name)}
                 output.append({"type": "function_call", **call, "arguments": wire_arguments(item), **fields})
             elif isinstance(item, OutputText):
-                output += [_message(item.content, fields)] if item.content else []
+                if item.content:
+                    output.append(_message(item.content, fields))
             elif "block" in state:
                 output.append(state["block"])
                 has_reasoned |= isinstance(item, OutputReasoning)
             else:
                 # Reasoning that was kept for a whole message, as litellm gives it, goes before all of it.
-                output[:0] = state.get("reasoning_items", ())
+                output = [*state.get("reasoning_items", ()), *output]
         # Reasoning is refused unless something follows it.
         while output and output[-1]["type"] == "reasoning":
             output.pop()

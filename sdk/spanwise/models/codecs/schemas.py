@@ -13,7 +13,7 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf
 _MAX_INLINED = 2000
 
 # What Claude's constrained decoding takes.
-_CLOSED_KEYWORDS = ("type", "properties", "required", "items", "anyOf", "enum", "const", "title", "description")
+_ENFORCEABLE_KEYWORDS = ("type", "properties", "required", "items", "anyOf", "enum", "const", "title", "description")
 _MAX_OPTIONAL = 24
 _MAX_UNIONS = 16
 
@@ -38,7 +38,10 @@ def with_array_items(schema: Schema) -> Schema:
     schema = _map_children(schema, with_array_items)
     if schema.get("type") == "array" and "items" not in schema:
         kinds = list({to_json(kind): kind for kind in schema.get("prefixItems", ())}.values())
-        schema["items"] = {"anyOf": kinds} if len(kinds) > 1 else kinds[0] if kinds else {}
+        if len(kinds) > 1:
+            schema["items"] = {"anyOf": kinds}
+        else:
+            schema["items"] = kinds[0] if kinds else {}
     return schema
 
 
@@ -69,26 +72,32 @@ def _target(root: Schema, reference: str) -> Schema | None:
     return found if isinstance(found, dict) else None
 
 
-def closed(root: Schema) -> Schema | None:
+def enforceable_by_claude(root: Schema) -> Schema | None:
     """The schema as Claude can enforce it, with its bounds in words. None if that would rule out a valid answer."""
     optional = unions = 0
     fits = True
 
-    def close(schema: Schema) -> Schema:
+    def restrict(schema: Schema) -> Schema:
         nonlocal optional, unions, fits
         schema = {"anyOf" if keyword == "oneOf" else keyword: value for keyword, value in schema.items()}
         schema.pop("discriminator", None)
         kinds = schema.get("type", ())
-        kept = _map_children({key: value for key, value in schema.items() if key in _CLOSED_KEYWORDS}, close)
+        kept = _map_children({key: value for key, value in schema.items() if key in _ENFORCEABLE_KEYWORDS}, restrict)
         if "object" in kinds:
-            fits &= bool(schema.get("properties")) and not schema.pop("additionalProperties", False)
+            takes_other_keys = schema.pop("additionalProperties", False)
+            if takes_other_keys or not schema.get("properties"):
+                fits = False
             optional += len(schema.get("properties", {}).keys() - schema.get("required", ()))
             kept["additionalProperties"] = False
-        fits &= bool(schema.keys() & {"type", "anyOf", "enum", "const"}) and ("array" not in kinds or "items" in schema)
-        unions += "anyOf" in schema or isinstance(kinds, list)
-        if bounds := {key: value for key, value in schema.items() if key not in _CLOSED_KEYWORDS}:
+        is_any_value = not schema.keys() & {"type", "anyOf", "enum", "const"}
+        is_untyped_array = "array" in kinds and "items" not in schema
+        if is_any_value or is_untyped_array:
+            fits = False
+        if "anyOf" in schema or isinstance(kinds, list):
+            unions += 1
+        if bounds := {key: value for key, value in schema.items() if key not in _ENFORCEABLE_KEYWORDS}:
             kept["description"] = f"{schema.get('description', '')} {to_json(bounds)}".strip()
         return kept
 
-    result = close(without_references(root))
+    result = restrict(without_references(root))
     return result if fits and optional <= _MAX_OPTIONAL and unions <= _MAX_UNIONS else None

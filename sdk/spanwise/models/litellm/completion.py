@@ -14,7 +14,7 @@ import msgspec
 
 from spanwise.errors import ModelFailure, import_extra
 from spanwise.models.authentication import missing_key
-from spanwise.models.base import ProviderModel, changed
+from spanwise.models.base import ProviderModel, settings_if_changed
 from spanwise.models.codecs.anthropic import fit_thinking, has_thinking_budget
 from spanwise.models.codecs.chat import ChatDecoder, ChatEncoder, Chunk
 from spanwise.models.codecs.decoder import Json, read_usage
@@ -22,7 +22,7 @@ from spanwise.models.failures import cut_stream
 from spanwise.models.litellm.clients import NATIVE_PREFIXES, NO_TIMEOUT, connection
 from spanwise.models.litellm.exceptions import classify_exception
 from spanwise.models.litellm.loader import litellm
-from spanwise.models.litellm.questions import mapped
+from spanwise.models.litellm.questions import map_parameters
 from spanwise.models.litellm.tap import Tap
 from spanwise.models.protocol import ModelOutputEvent, ModelRequest, ModelResponse
 from spanwise.models.sse import event_too_large
@@ -31,11 +31,11 @@ from spanwise.usage import UNREPORTED, Usage
 _OPENAI_PREFIXES = ("openai", "custom_openai", "text-completion-openai", "aiohttp_openai")
 GENERIC_PREFIXES = (*_OPENAI_PREFIXES, "hosted_vllm", "litellm_proxy")
 # With no key of their own, litellm would send OPENAI_API_KEY to these, besides those that it lists as compatible.
-_BORROWS_KEY = (*GENERIC_PREFIXES, "volcengine", "anyscale", "nebius", "wandb", "clarifai", "baseten")
+_MAY_GET_OPENAIS_KEY = (*GENERIC_PREFIXES, "volcengine", "anyscale", "nebius", "wandb", "clarifai", "baseten")
 # These sign in by other means.
 _NEEDS_NO_KEY = ("azure", "github_copilot", "chatgpt", "bedrock")
 _TAKES_SCHEMA = (*GENERIC_PREFIXES, "openrouter", "azure", "ollama_chat")
-# litellm gives all reasoning text one name, which only these take back.
+# litellm calls all reasoning text `reasoning_content`, a field that only these providers take in a request.
 _TAKES_REASONING_TEXT = (*GENERIC_PREFIXES, "deepseek", "moonshot", "zai", "minimax")
 _NO_PROVIDER_TOOLS = (
     "This model goes through litellm.acompletion, which may drop a provider's tool without a word. "
@@ -84,26 +84,30 @@ class LitellmModel(ProviderModel):
             self._is_prepared = True
         if (
             route.authentication.is_set()
-            or self._found_key()
+            or self._key_from_environment()
             or route.endpoint.given
             or prefix.startswith(_NEEDS_NO_KEY)
         ):
             return
         missing = litellm().validate_environment(self._litellm_name)["missing_keys"]
-        if self._borrows_key():
+        if self._may_get_openais_key():
             missing = [name for name in missing if name.endswith("_API_KEY")] or [f"{prefix.upper()}_API_KEY"]
         # Cloud credentials have sources that this cannot see, such as roles, so only plain keys are required.
         if missing and all(name.endswith("_API_KEY") for name in missing):
             raise missing_key(missing)
 
-    def _borrows_key(self) -> bool:
+    def _may_get_openais_key(self) -> bool:
         prefix = self._prefix
-        listed = prefix in _BORROWS_KEY or prefix in litellm().openai_compatible_providers or "ft:gpt-3.5" in self.name
+        listed = (
+            prefix in _MAY_GET_OPENAIS_KEY
+            or prefix in litellm().openai_compatible_providers
+            or "ft:gpt-3.5" in self.name
+        )
         return listed and not prefix.startswith(_NEEDS_NO_KEY)
 
-    def _found_key(self) -> str | None:
+    def _key_from_environment(self) -> str | None:
         """The provider's own key or a placeholder, wherever litellm would otherwise use OpenAI's."""
-        if not self._borrows_key():
+        if not self._may_get_openais_key():
             return None
         prefix, base_url = self._prefix, self._route.endpoint.given
         if prefix in _OPENAI_PREFIXES:
@@ -119,27 +123,27 @@ class LitellmModel(ProviderModel):
         try:
             if not self._is_prepared:
                 await self.prepare()
-            key = await self._route.authentication.key() or self._found_key()
+            key = await self._route.authentication.key() or self._key_from_environment()
             if request.provider_tools:
                 raise ModelFailure("unsupported_tool", _NO_PROVIDER_TOOLS)
-            encoder = ChatEncoder(self._dialect(request), self._without_refused_choice(request))
+            encoder = ChatEncoder(self._dialect(request), self._with_forced_call_in_words(request))
             body = await encoder.body(self._envelope(encoder))
             sent = encoder.sent_settings(body)
             if has_thinking_budget(body):
                 sent = replace(sent, reasoning_effort=encoder.dialect.effort)
-            if settings := changed(sent, request):
+            if settings := settings_if_changed(sent, request):
                 yield settings
-            decoder = ChatDecoder(encoder.seal())
+            decoder = ChatDecoder(encoder.origin())
             decoder.keeps_reasoning_text = self._prefix in _TAKES_REASONING_TEXT
             stream = await litellm().acompletion(**await self._arguments(body, key))
             if stream.completion_stream is None:
                 await stream.fetch_stream()
-            # A table of zeros is not a broken stream.
+            # litellm would take a repetitive answer, such as a table of zeros, for a broken stream.
             stream.raise_on_model_repetition = lambda: None
-            tap = Tap(stream.completion_stream, encoder.seal())
+            tap = Tap(stream.completion_stream, encoder.origin())
             try:
                 async for chunk in stream:
-                    tap.unanswered_bytes = 0
+                    tap.bytes_since_chunk = 0
                     decoder.read(_read_chunk(chunk))
                     for delta in decoder.take():
                         yield delta
@@ -155,7 +159,7 @@ class LitellmModel(ProviderModel):
             cause = error if isinstance(error, ModelFailure) else classify_exception(error, callers_error)
             if tap and tap.overflowed:
                 cause = event_too_large()
-            failure = self._failure(cause, key, _usage(stream, tap) if tap else UNREPORTED, quirks)
+            failure = self._reportable(cause, key, _usage(stream, tap) if tap else UNREPORTED, quirks)
         else:
             response.usage = self._priced(response.usage, tap.decoder or decoder)
             yield response
@@ -165,20 +169,21 @@ class LitellmModel(ProviderModel):
             for closable in filter(None, (stream, tap.response if tap else None)):
                 with suppress(Exception):
                     await closable.aclose()
-        # Raised out here: litellm's exception holds the key and the prompt.
+        # Raised outside the `except` block, so that litellm's exception, with the key and prompt, is not chained to it.
         raise failure
 
     def _envelope(self, encoder: ChatEncoder) -> Json:
         request, prefix = encoder.request, self._prefix
         holds_to_schema = prefix in _TAKES_SCHEMA and not self._is_claude and not request.tools
-        wanted = self._wanted(request, holds_to_schema=holds_to_schema)
-        parameters = wanted.parameters
+        fitted = self._fit(request, holds_to_schema=holds_to_schema)
+        parameters = fitted.parameters
         # An agent's fallbacks share their settings, so one that this model does not take is left out.
-        if shared := (parameters.keys() & {"reasoning_effort", "parallel_tool_calls"}) - self._route.options.keys():
+        shared = (parameters.keys() & {"reasoning_effort", "parallel_tool_calls"}) - self._route.options.keys()
+        if shared:
             for name in shared.difference(litellm().get_supported_openai_params(self.name, prefix) or ()):
                 del parameters[name]
         asked: Json = {name: parameters[name] for name in ("temperature", "reasoning_effort") if name in parameters}
-        taken = mapped(prefix, self.name, asked) if asked else {}
+        taken = map_parameters(prefix, self.name, asked) if asked else {}
         if "temperature" not in taken:
             parameters.pop("temperature", None)
         if self._is_claude and prefix in ("anthropic", "vertex_ai", "bedrock"):
@@ -189,15 +194,15 @@ class LitellmModel(ProviderModel):
                 if encoder.continues_unsigned_turn():
                     del parameters["thinking"]
             fit_thinking(parameters)
-        return encoder.envelope(parameters, wanted.tools, wanted.output)
+        return encoder.envelope(parameters, fitted.tools, fitted.output)
 
     async def _arguments(self, body: Json, key: str | None) -> Json:
         prefix, endpoint = self._prefix, self._route.endpoint
         headers: Json = dict(self._route.headers)
         # To litellm, a provider such as Tributary is only OpenAI at another address.
-        disguised = prefix == "openai" and self.provider != "openai"
-        base_url = endpoint.custom_url() or (endpoint.provider.default_url if disguised else None)
-        if prefix == "azure" or (self._borrows_key() and (base_url or prefix not in _OPENAI_PREFIXES)):
+        is_openai_compatible = prefix == "openai" and self.provider != "openai"
+        base_url = endpoint.custom_url() or (endpoint.provider.default_url if is_openai_compatible else None)
+        if prefix == "azure" or (self._may_get_openais_key() and (base_url or prefix not in _OPENAI_PREFIXES)):
             # Blank, or the OpenAI client would fill them in from the environment.
             headers = {"OpenAI-Organization": "", "OpenAI-Project": ""} | headers
         return {
@@ -238,7 +243,7 @@ def _response(decoder: ChatDecoder, stream: Any, tap: Tap) -> ModelResponse:
 
 def _usage(stream: Any, tap: Tap) -> Usage:
     """litellm's last chunk may hold its own estimate. The chunks that it has kept hold only what it was told."""
-    if tap.decoder and (usage := tap.decoder.counted()) is not UNREPORTED:
+    if tap.decoder and (usage := tap.decoder.reported_usage()) is not UNREPORTED:
         return usage
     counts: Json = {}
     for chunk in stream.chunks:

@@ -39,4 +39,6 @@ def classify_exception(error: Exception, callers_error: BaseException | None) ->
     if isinstance(chain[-1], StopAsyncIteration):
         return cut_stream(received_any=True)
     status = getattr(chain[-1], "status_code", None)
-    return classify(status if isinstance(status, int) and 400 <= status != 500 else None, str(chain[-1]))
+    # 500 is what litellm says when it does not know.
+    is_real_status = isinstance(status, int) and status >= 400 and status != 500
+    return classify(status if is_real_status else None, str(chain[-1]))

@@ -19,6 +19,7 @@ OFFLINE_VARIABLES = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BE
 _lock = threading.Lock()
 _litellm: Any = None
 _imported_by_us = False
+# Its table of models and its on/off settings, as they were straight after our import.
 _as_imported: tuple[dict[str, Any], dict[str, bool]] | None = None
 
 
@@ -27,7 +28,8 @@ def litellm() -> Any:
     global _litellm
     if _litellm is None:
         with _lock:
-            _litellm = _litellm or (importlib.import_module("litellm") if belongs_to_application() else _import())
+            if _litellm is None:
+                _litellm = importlib.import_module("litellm") if belongs_to_application() else _import()
     return _litellm
 
 
@@ -41,7 +43,7 @@ def is_offline() -> bool:
 
 
 def is_as_imported(models: Iterable[str]) -> bool:
-    """False once the application has registered one of these models, or thrown a switch, after our import."""
+    """False once the application has registered one of these models, or changed an on/off setting, after our import."""
     if _as_imported is None:
         return False
     table, switches = _as_imported
@@ -74,8 +76,9 @@ def _collector_paused() -> Iterator[None]:
 def _import() -> Any:
     global _imported_by_us, _as_imported
     _imported_by_us = True
-    for name in ("LITELLM_OFFLINE_MODE", *OFFLINE_VARIABLES) if is_offline() else ():
-        os.environ.setdefault(name, "true")
+    if is_offline():
+        for name in ("LITELLM_OFFLINE_MODE", *OFFLINE_VARIABLES):
+            os.environ.setdefault(name, "true")
     # In any other mode it loads a .env file.
     os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
     with _collector_paused():

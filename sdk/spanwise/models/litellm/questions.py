@@ -48,14 +48,15 @@ def request_shape(prefix: str, model: str, formats: list[str], url: str, wanted:
     except Exception as error:
         refusal = ModelFailure("client", f"litellm refused the request: {error}")
     try:
+        # If even the plainest request fails, the fault is in how we ask, and not in these parameters.
         _shape(prefix, model, formats, url, {"stream": True}, has_tools)
     except Exception as error:
         raise UnexpectedAnswer(f"{type(error).__name__}: {error}") from None
     raise refusal
 
 
-def mapped(prefix: str, model: str, wanted: Json) -> Json:
-    """An agent's fallbacks share their settings, so one that this model does not take is left out."""
+def map_parameters(prefix: str, model: str, wanted: Json) -> Json:
+    """The parameters under the provider's names, without those that the model does not take."""
     arguments = copy.deepcopy(wanted) | {"model": model, "custom_llm_provider": prefix, "drop_params": True}
     return dict(litellm().get_optional_params(**arguments))
 
@@ -63,7 +64,7 @@ def mapped(prefix: str, model: str, wanted: Json) -> Json:
 def _shape(prefix: str, model: str, formats: list[str], url: str, wanted: Json, has_tools: bool) -> Json:
     if has_tools:
         wanted = wanted | {"tools": [_SOME_TOOL, *wanted.get("tools", ())]}
-    parameters = mapped(prefix, model, {name: value for name, value in wanted.items() if name != "metadata"})
+    parameters = map_parameters(prefix, model, {name: value for name, value in wanted.items() if name != "metadata"})
     unknown = parameters.pop("extra_body", None) or {}
     if "metadata" in wanted and formats[0] != "gemini":
         # litellm takes this name for its own logs, and would not send it.

@@ -25,27 +25,27 @@ _SEARCH_DEPTH = 8
 
 
 class Tap:
-    def __init__(self, source: object, seal: Json) -> None:
+    def __init__(self, source: object, origin: Json) -> None:
         self.response = _find_response(source)
         self.parser = sse.EventParser()
         # None where the wire has a format that we cannot read, such as Bedrock's.
         self.decoder: Decoder | None = None
         self.failure: ModelFailure | None = None
         self.overflowed = False
-        # Set to 0 whenever litellm gives a chunk.
-        self.unanswered_bytes = 0
+        # What litellm has read since it last gave a chunk.
+        self.bytes_since_chunk = 0
         if self.response is None:
             return
         path = self.response.request.url.path
         if wire_format := next((name for name, pattern in _PATHS.items() if re.search(pattern, path)), None):
-            self.decoder = FORMATS[wire_format].decoder_class(seal)
+            self.decoder = FORMATS[wire_format].decoder_class(origin)
         self._read = self.response.aiter_bytes
         self.response.aiter_bytes = self._watched
 
     async def _watched(self, *arguments: Any, **keywords: Any) -> AsyncIterator[bytes]:
         async for data in self._read(*arguments, **keywords):
-            self.unanswered_bytes += len(data)
-            if self.unanswered_bytes > sse.MAX_EVENT_BYTES:
+            self.bytes_since_chunk += len(data)
+            if self.bytes_since_chunk > sse.MAX_EVENT_BYTES:
                 self.overflowed = True
                 raise sse.event_too_large()
             if self.decoder:
