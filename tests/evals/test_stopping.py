@@ -206,7 +206,7 @@ async def test_a_changed_scorer_scores_the_kept_runs_again():
     assert (await evaluate(agent, cases("abc"), [above(5)], name="v", resume=True)).means == {"long": 0}
     assert agent.models[0].asked == ["abc"]
     await evaluate(agent, cases("abc"), [above(1)], name="w")
-    assert "the scorer long changed" in run("compare", ".evals/v", ".evals/w").stdout
+    assert "the scorer long changed" in run("compare", ".evals/v", ".evals/w", status=2).stdout
 
 
 async def test_a_failed_run_is_kept_so_that_going_on_does_not_flatter():

@@ -81,8 +81,9 @@ def test_a_better_version_passes(compare):
     assert compare(evaluation([0] * 9), evaluation([1] * 9))["scores"]["good"]["verdict"] == "better"
 
 
-def test_a_failed_run_is_a_failure_even_with_no_score(compare):
-    found = compare(evaluation([1] * 9), evaluation(["absent"] * 9, error="server"), status=1)
+@pytest.mark.parametrize("recorded", ["absent", 1])
+def test_a_failed_run_is_a_failure_whatever_its_score(recorded, compare):
+    found = compare(evaluation([1] * 9), evaluation([recorded] * 9, error="server"), status=1)
     assert (found["scores"]["good"]["after"], found["after"]["failed"], found["missing"]) == (0, 1, [])
 
 
@@ -93,16 +94,36 @@ def test_a_failed_run_is_a_failure_even_with_no_score(compare):
         (evaluation([1, 1, "absent"]), "good is not scored in 1 run of B"),
         (evaluation([None] * 3), "no case has good in both sets"),
         (evaluation([1, 1], runs=3), "B was stopped with 1 run to go"),
+        (evaluation([1, 1, "NaN"]), "good is not scored in 1 run of B"),
+        (evaluation([1, 1]), "B lacks 1 case of A, or has changed it"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_missing_scores_are_no_pass(after, missing, compare):
     assert missing in compare(evaluation([1] * 3), after, status=2)["missing"]
 
 
+def test_a_renamed_scorer_is_no_pass_but_a_new_scorer_or_case_is_only_noted(compare):
+    before = scored(0, {"good": 1, "polite": 1})
+    found = compare(before, scored(0, {"good": 1, "courteous": 0}), status=2)
+    assert found["missing"] == ["only A has polite. Add it to B with `spanwise score`."]
+    found = compare(before, "".join(scored(case, {"good": 1, "polite": 1, "new": 0}) for case in (0, 1)))
+    assert found["notes"] == ["only B has new", "left out 1 case that only B has"]
+
+
+def test_another_programs_score_that_is_nan_in_every_run_is_no_pass(compare):
+    before, after = (greeting().score("good", 1).score("close", value).lines() for value in (1, "NaN"))
+    assert "close is not scored in 1 run of B" in compare(before, after, status=2)["missing"]
+
+
+def test_a_flipped_case_that_nobody_named_is_shown_by_its_input(save):
+    before, after = (save(scored("0123456789ab", {"good": value})) for value in (1, 0))
+    assert "  Case 0123456789ab  1 → 0" in run("compare", before, after).stdout
+
+
 def test_only_the_same_cases_are_paired_and_versions_are_not_mixed(compare, save):
-    found = compare(evaluation([1] * 3), evaluation([1, 1]) + scored(2, {"good": 0, "new": 1}, digest="edited"))
-    assert found["cases"] == 2 and "only B has new" in found["notes"] and "left out 1 case of A" in found["notes"][0]
+    found = compare(evaluation([1] * 3), evaluation([1, 1]) + scored(2, {"good": 0}, digest="edited"), status=2)
+    assert found["cases"] == 2 and found["missing"] == ["B lacks 1 case of A, or has changed it"]
     for other, message in (
         (evaluation([1]) + evaluation([0], version="w"), "several evaluations"),
         (evaluation([1], digest="edited"), "share no case"),

@@ -1,6 +1,7 @@
 """Two sets of scored runs, paired by case."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Sequence
 from statistics import fmean
 
 from msgspec import Struct
@@ -26,30 +27,35 @@ class Sample:
         self.scores = scores.latest(scores.evaluations(trace))
 
     def value(self, name: str, floor: float) -> float | None:
-        """A run that failed and has no score has the `floor`."""
-        value = self.scores[name].value if name in self.scores else None
-        return floor if value is None and self.failed else value
+        """None if it was not scored. A run that failed has the `floor`, whatever was recorded for it."""
+        if self.failed:
+            return floor
+        return self.scores[name].value if name in self.scores else None
 
 
 class RunSet:
+    """One side of a comparison. `names` are all its numeric scores, and `scorers` those that a scorer gave."""
+
     def __init__(self, path: str, traces: Sequence[Trace]) -> None:
         self.path, self.samples = path, [Sample(trace) for trace in traces]
-        ran = [sample.case for sample in self.samples if sample.case]
-        if len({(case.evaluation, case.version) for case in ran}) > 1:
+        case_runs = [sample.case for sample in self.samples if sample.case]
+        if len({(case.evaluation, case.version) for case in case_runs}) > 1:
             raise ViewerError(f"{path} holds the runs of several evaluations. Give each a path of its own.")
-        self.is_evaluation = len(ran) == len(self.samples)
-        self.unfinished_runs = max(ran[0].runs - len(ran), 0) if ran else 0
+        self.is_evaluation = len(case_runs) == len(self.samples)
+        self.unfinished_runs = max(case_runs[0].runs - len(case_runs), 0) if case_runs else 0
         recorded = [each for sample in self.samples for each in sample.scores.values()]
-        numeric = [each.name for each in recorded if each.value is not None or each.error]
-        planned = [name for case in ran for name in case.scorers]
+        # One with neither a number nor a label was meant to be a number: its scorer failed, or gave NaN.
+        numeric = [each.name for each in recorded if each.value is not None or each.label is None]
+        planned = [name for case in case_runs for name in case.scorers]
         self.names = list(dict.fromkeys([*planned, *numeric]))
         self.scorer_versions = {(each.name, each.scorer_version) for each in recorded if each.scorer_version}
-        self._scorers = {*planned, *(name for name, _ in self.scorer_versions)}
+        self.scorers = {*planned, *(name for name, _ in self.scorer_versions)}
 
-    def count_unscored(self, name: str) -> int:
-        """An evaluation's scorers owe every run a score. Nobody owes a run feedback."""
-        is_owed = self.is_evaluation and name in self._scorers
-        return sum((is_owed or name in each.scores) and each.value(name, 0) is None for each in self.samples)
+    def count_unscored(self, name: str, expected_in: Container[Sample]) -> int:
+        """The runs in which scoring went wrong, and those of `expected_in` that were never scored."""
+        return sum(
+            (name in each.scores or each in expected_in) and each.value(name, 0) is None for each in self.samples
+        )
 
     def by_case(self, by_id: bool) -> dict[Hashable, list[Sample]]:
         grouped: dict[Hashable, list[Sample]] = {}
@@ -64,7 +70,8 @@ def _asked(run: Run) -> Hashable:
     if (last := run.input) is None:
         return None
     said = [item.content for item in run.messages if item.type in ("input_text", "input_file")]
-    return (*said[: said.index(last)], last) if last in said else (last,)
+    earlier = said[: said.index(last)] if last in said else []
+    return (*earlier, last)
 
 
 class Flip(Struct):
@@ -73,8 +80,8 @@ class Flip(Struct):
     case: str
     before: float
     after: float
-    before_trace: str
-    after_trace: str
+    before_trace: Trace
+    after_trace: Trace
 
 
 class ScoreChange(Struct):
@@ -104,7 +111,7 @@ class PerRun(Struct):
 
 
 class Comparison:
-    """`gaps` say why it cannot pass the second set, and `notes` what else a reader should know."""
+    """`gaps` are the reasons why the second set cannot pass, and `notes` what else a reader should know."""
 
     def __init__(self, before: RunSet, after: RunSet) -> None:
         self.before, self.after = before, after
@@ -123,11 +130,15 @@ class Comparison:
         changes = {name: self._change(name, confidence) for name in shared}
         self.changes = [change for change in changes.values() if change]
         self.worse = [change.name for change in self.changes if change.verdict == "worse"]
-        self.gaps = [*self._gaps(shared), *(f"no case has {name} in both sets" for name in shared if not changes[name])]
-        self.notes = list(self._notes(shared, len(first), len(second)))
+        self.gaps = [f"no case has {name} in both sets" for name in shared if not changes[name]]
+        self.notes: list[str] = []
+        self._check_runs(shared)
+        self._check_scores(shared)
+        self._check_cases(len(first), len(second), by_id)
         self.per_run = [_per_run(side) for side in zip(*self.pairs, strict=True)]
 
     def _change(self, name: str, confidence: float) -> ScoreChange | None:
+        # What a failed run counts as: 0, or the lowest score if some are negative.
         floor = min(0, *(sample.value(name, 0) or 0 for sample in (*self.before.samples, *self.after.samples)))
         values, flips = [], []
         for runs in self.pairs:
@@ -135,6 +146,7 @@ class Comparison:
             if not (old and new):
                 continue
             values.append((list(old.values()), list(new.values())))
+            # Rounded, since equal means of different values can differ in their last bits.
             if change := round(fmean(new.values()) - fmean(old.values()), 12):
                 flips.append(_flip(old, new, fell=change < 0))
         if not values:
@@ -143,24 +155,37 @@ class Comparison:
         flips.sort(key=lambda flip: flip.after - flip.before)
         return ScoreChange(name, len(values), before, after, difference_interval(values, confidence), flips)
 
-    def _gaps(self, shared: list[str]) -> Iterator[str]:
+    def _check_runs(self, shared: list[str]) -> None:
+        paired = {sample for old, new in self.pairs for sample in (*old, *new)}
+        scorers = self.before.scorers | self.after.scorers
         for mark, runs in (("A", self.before), ("B", self.after)):
             if runs.unfinished_runs:
-                yield f"{mark} was stopped with {text.plural(runs.unfinished_runs, 'run')} to go"
+                self.gaps.append(f"{mark} was stopped with {text.plural(runs.unfinished_runs, 'run')} to go")
             for name in shared:
-                if missing := runs.count_unscored(name):
-                    yield f"{name} is not scored in {text.plural(missing, 'run')} of {mark}"
+                # A scorer should have scored every run that is compared, but users rate only some.
+                if unscored := runs.count_unscored(name, expected_in=paired if name in scorers else ()):
+                    self.gaps.append(f"{name} is not scored in {text.plural(unscored, 'run')} of {mark}")
 
-    def _notes(self, shared: list[str], *case_counts: int) -> Iterator[str]:
-        for mark, runs, count in zip("AB", (self.before, self.after), case_counts, strict=True):
-            if unpaired := count - len(self.pairs):
-                yield f"left out {text.plural(unpaired, 'case')} of {mark} that the other set lacks, or has changed"
-            if own := [name for name in runs.names if name not in shared]:
-                yield f"only {mark} has {', '.join(own)}"
-        versions = [name for name, _ in self.before.scorer_versions | self.after.scorer_versions]
+    def _check_scores(self, shared: list[str]) -> None:
+        """A version must not pass because a scorer was dropped, renamed or made more lenient."""
+        for name in self.before.names:
+            if name not in shared and name in self.before.scorers:
+                self.gaps.append(f"only A has {name}. Add it to B with `spanwise score`.")
+            elif name not in shared:
+                self.notes.append(f"only A has {name}")
+        self.notes += [f"only B has {name}" for name in self.after.names if name not in shared]
+        versions = Counter(name for name, _ in self.before.scorer_versions | self.after.scorer_versions)
         for name in shared:
-            if versions.count(name) > 1:
-                yield f"the scorer {name} changed between runs. Score both sets again with `spanwise score`."
+            if versions[name] > 1:
+                self.gaps.append(f"the scorer {name} changed between runs. Score both sets with `spanwise score`.")
+
+    def _check_cases(self, cases_before: int, cases_after: int, are_evaluations: bool) -> None:
+        """Nor must it pass because cases were dropped. Other traces than an evaluation's differ as a rule."""
+        if lost := cases_before - len(self.pairs):
+            remarks = self.gaps if are_evaluations else self.notes
+            remarks.append(f"B lacks {text.plural(lost, 'case')} of A, or has changed {'it' if lost == 1 else 'them'}")
+        if new := cases_after - len(self.pairs):
+            self.notes.append(f"left out {text.plural(new, 'case')} that only B has")
 
 
 def _values(samples: list[Sample], name: str, floor: float) -> dict[Sample, float]:
@@ -171,7 +196,7 @@ def _flip(old: dict[Sample, float], new: dict[Sample, float], *, fell: bool) -> 
     before = (max if fell else min)(old, key=old.__getitem__)
     after = (min if fell else max)(new, key=new.__getitem__)
     label = before.case.id if before.case else text.one_line(Run(before.trace).input or "")
-    return Flip(label, fmean(old.values()), fmean(new.values()), before.trace.trace_id, after.trace.trace_id)
+    return Flip(label, fmean(old.values()), fmean(new.values()), before.trace, after.trace)
 
 
 def _per_run(groups: Sequence[list[Sample]]) -> PerRun:

@@ -47,7 +47,7 @@ def case_of(trace: Trace) -> Case | None:
 
 
 def _from_json(recorded: Any) -> Any:
-    # `parsed` reads only arrays and objects.
+    # In brackets, since `parsed` reads only arrays and objects.
     match recorded and parsed(f"[{recorded}]"):
         case [value]:
             return value

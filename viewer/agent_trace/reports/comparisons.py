@@ -1,5 +1,6 @@
 """A comparison of two sets of runs, as text and as JSON."""
 
+import re
 import shlex
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -9,10 +10,13 @@ from msgspec.structs import asdict
 
 from agent_trace import text
 from agent_trace.analysis.comparison import CONFIDENCE, Comparison, Flip, ScoreChange
+from agent_trace.analysis.runs import Run
 from agent_trace.pages.blocks import width_of
 from agent_trace.spans import SECOND
 
 _LISTED_FLIPS = 5
+# The id of a case that nobody named: a digest, or the id of the trace that it was exported from.
+_GENERATED_ID = re.compile(r"[0-9a-f]{12}|[0-9a-f]{32}")
 
 
 def lines(compared: Comparison) -> Iterator[str]:
@@ -32,12 +36,12 @@ def lines(compared: Comparison) -> Iterator[str]:
 
 
 def _table(rows: Iterable[Sequence[str]], numbers: Container[int] = ()) -> Iterator[str]:
-    """The columns in `numbers` are set to the right."""
+    """The columns whose positions are in `numbers` are aligned to the right."""
     listed = list(rows)
     widths = [max(map(_width, column)) for column in zip_longest(*listed, fillvalue="")]
     for row in listed:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
-        yield "  ".join(gaps[at] + cell if at in numbers else cell + gaps[at] for at, cell in enumerate(row))
+        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
+        yield "  ".join(padding[at] + cell if at in numbers else cell + padding[at] for at, cell in enumerate(row))
 
 
 def _width(cell: str) -> int:
@@ -54,7 +58,7 @@ def _run_rows(compared: Comparison) -> Iterator[list[str]]:
     before, after = compared.per_run
     if before.failed or after.failed:
         yield ["failed", f"{before.failed:.1%}", f"{after.failed:.1%}"]
-    mark = "~" * (before.cost_is_estimate or after.cost_is_estimate)
+    mark = "~" if before.cost_is_estimate or after.cost_is_estimate else ""
     figures: list[tuple[str, float | None, float | None, Callable[[float], str]]] = [
         ("time", before.duration, after.duration, text.duration),
         ("tokens", before.tokens, after.tokens, lambda tokens: text.count(round(tokens))),
@@ -75,16 +79,21 @@ def _flip_lines(compared: Comparison, change: ScoreChange) -> Iterator[str]:
         yield ""
         yield f"{text.one_line(change.name, 64)} {verb} in {text.plural(len(flips), 'case')}"
         yield from _table(
-            ["", text.one_line(flip.case, 20), f"{flip.before:.3g} → {flip.after:.3g}", _diff(compared, flip, 8)]
+            ["", _label(flip), f"{flip.before:.3g} → {flip.after:.3g}", _diff(compared, flip, 8)]
             for flip in flips[:_LISTED_FLIPS]
         )
         if len(flips) > _LISTED_FLIPS:
             yield f"  and {len(flips) - _LISTED_FLIPS:,} more, which --json lists"
 
 
+def _label(flip: Flip) -> str:
+    asked = Run(flip.before_trace).input if _GENERATED_ID.fullmatch(flip.case) else None
+    return text.one_line(asked or flip.case, 24)
+
+
 def _diff(compared: Comparison, flip: Flip, digits: int = 32) -> str:
-    before = f"{compared.before.path}@{flip.before_trace[:digits]}"
-    after = f"{compared.after.path}@{flip.after_trace[:digits]}"
+    before = f"{compared.before.path}@{flip.before_trace.trace_id[:digits]}"
+    after = f"{compared.after.path}@{flip.after_trace.trace_id[:digits]}"
     return shlex.join(["agent-trace", "diff", before, after])
 
 
@@ -92,7 +101,7 @@ def _verdict(compared: Comparison) -> str:
     if compared.worse:
         return f"B is worse than A in {text.one_line(', '.join(compared.worse), 400)}."
     if compared.gaps:
-        return "B cannot pass while runs or scores are missing."
+        return "B cannot pass while anything is missing."
     if better := [change.name for change in compared.changes if change.verdict == "better"]:
         return f"B is better than A in {text.one_line(', '.join(better), 400)}, and not clearly worse in anything."
     return "No difference is beyond noise. The intervals show what these cases cannot rule out."
@@ -122,5 +131,10 @@ def _score_document(compared: Comparison, change: ScoreChange) -> dict[str, Any]
         "difference": change.after - change.before,
         "interval": change.interval,
         "verdict": change.verdict,
-        "flipped": [asdict(flip) | {"diff": _diff(compared, flip)} for flip in change.flips],
+        "flipped": [_flip_document(compared, flip) for flip in change.flips],
     }
+
+
+def _flip_document(compared: Comparison, flip: Flip) -> dict[str, Any]:
+    trace_ids = {"before_trace": flip.before_trace.trace_id, "after_trace": flip.after_trace.trace_id}
+    return asdict(flip) | trace_ids | {"diff": _diff(compared, flip)}
