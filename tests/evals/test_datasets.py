@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from spanwise import Agent, InputFile, InputText, register_global_tracer
+from spanwise import Agent, InputFile, InputText, load_history, register_global_tracer
 from spanwise.evals import evaluate
-from spanwise.testing import call
+from spanwise.testing import ScriptedModel, call
 from spanwise.tracing.directory import DirectoryProcessor
 from tests.evals.shop import echo, model_of, names_a_price
 from tests.viewer.driving import run
@@ -54,6 +54,8 @@ async def test_a_file_gives_the_same_cases_however_it_was_saved(how):
         ('{"expected": "c"}', "needs an input"),
         ('{"input": " "}', "empty"),
         ('{"input": [{"role": "user", "content": "b"}]}', "input_text"),
+        ('{"input": [{"type": "output_text", "content": "b"}]}', "ends with the model's own output_text"),
+        ('{"input": [{"type": "input_file", "kind": "image/png", "content": "data:;base64,a"}]}', "base64"),
         ('{"input": "a"}', "same input and expected value as line 1"),
         ('{"input": "b", "id": true}', "id must be"),
         ('{"input": "b", "metadata": 3}', "metadata must be"),
@@ -78,6 +80,22 @@ async def test_a_file_that_cannot_be_read_whole_is_refused(content, message):
     Path("cases.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         await evaluate(echo(), "cases.jsonl", [names_a_price], name="v")
+
+
+async def test_a_case_with_turns_calls_and_a_file_reaches_the_model_and_keeps_its_id_between_releases():
+    rows = [
+        {"type": "input_text", "content": "Tea?"},
+        {"type": "tool_use", "tool_use_id": "1", "name": "price", "content": "{}"},
+        {"type": "tool_result_text", "tool_use_id": "1", "content": "$4"},
+        {"type": "output_text", "content": "It is $4."},
+        {"type": "input_file", "kind": "image/png", "content": "data:image/png;base64,YQ=="},
+        {"type": "input_text", "content": "And this?"},
+    ]
+    Path("cases.jsonl").write_text(json.dumps({"input": rows, "expected": {"price": 5}}))
+    model = ScriptedModel(["$5"])
+    report = await evaluate(Agent(model), "cases.jsonl", [names_a_price], name="v")
+    assert list(model.requests[0].messages) == load_history(json.dumps(rows))
+    assert report.results[0].case_id == "4c156da24ea9"
 
 
 async def test_an_exported_case_asks_what_its_run_was_asked(capture):

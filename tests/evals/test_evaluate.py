@@ -79,6 +79,26 @@ async def test_a_long_or_structured_answer_is_scored_whole(monkeypatch):
         assert (report.means, report.not_scored) == ({"is_whole": 1}, {"is_whole": 0})
 
 
+@pytest.mark.parametrize("question", ["Short.", "Long. " * 1000], ids=["short", "long"])
+@pytest.mark.parametrize("edit", [lambda text: f"{text} Edited.", lambda text: ""], ids=["extended", "removed"])
+async def test_scorers_see_what_the_caller_gave_and_got_whatever_middleware_did(question, edit):
+    class Meddler:
+        async def before_agent(self, ctx):
+            await ctx.generate("Is it safe?")
+
+        def after_model(self, ctx, response):
+            response.items[:] = [item.replace(content=edit(item.content)) for item in response.items]
+
+        async def after_agent(self, ctx, result):
+            await ctx.generate("Give it a title.")
+
+    def is_as_it_was(run):
+        return (run.input, run.output) == (question, edit(question))
+
+    report = await evaluate(echo(middleware=[Meddler()]), [{"input": question}], [is_as_it_was], name="v")
+    report.assert_at_least(is_as_it_was=1)
+
+
 async def test_a_failed_run_scores_zero_and_the_gate_opens_the_runs_at_fault():
     def never_rude(run):
         return True

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import agent_trace
-from spanwise import register_global_tracer
+from spanwise import Budget, register_global_tracer
 from spanwise.evals import evaluate, score
 from spanwise.tracing.directory import DirectoryProcessor
-from tests.evals.shop import echo, names_a_price
+from tests.evals.shop import cases, echo, names_a_price
 from tests.viewer.driving import listed, run
 from tests.viewer.recording import Recording, greeting, set_attributes, trip
 
@@ -36,6 +36,14 @@ async def test_what_cannot_be_scored_is_counted_and_fails_the_gate():
     (await score("traces", [answers], where="agent:greeter status:ok")).assert_at_least(answers=1)
 
 
+async def test_ordinary_traces_that_a_scorer_did_not_reach_are_no_pass_in_a_comparison():
+    for folder, where in (("a", None), ("b", "tea")):
+        Path(folder).mkdir()
+        Path(folder, "spans.jsonl").write_text(greeting(question="Tea?").lines() + greeting(question="Milk?").lines())
+        await score(folder, [answers], where=where)
+    assert "answers is not scored in 1 run of B" in run("compare", "a", "b", status=2).stdout
+
+
 async def test_runs_that_this_process_has_just_made_are_scored(capture):
     unregister = register_global_tracer(DirectoryProcessor(Path("traces").absolute()))
     await echo().run("$4")
@@ -43,6 +51,29 @@ async def test_runs_that_this_process_has_just_made_are_scored(capture):
         (await score("traces", [names_a_price])).assert_at_least(names_a_price=1)
     finally:
         unregister()
+
+
+async def test_an_ordinary_runs_answer_is_never_text_that_its_caller_did_not_get(capture):
+    class Guard:
+        def after_model(self, ctx, response):
+            response.items[:] = [item.replace(content=item.content.replace("SECRET", "")) for item in response.items]
+
+        async def after_agent(self, ctx, result):
+            await ctx.generate("Give it a title.")
+
+    long = "Long. " * 1000
+    unregister = register_global_tracer(DirectoryProcessor(Path("traces").absolute()))
+    for question in (long, f"SECRET{long}", "SECRET"):
+        await echo(middleware=[Guard()]).run(question)
+    unregister()
+    whole, edited, removed = (each.output for each in agent_trace.load("traces"))
+    assert (whole, removed) == (long, None) and long.startswith(edited.removesuffix("…"))
+
+
+async def test_scoring_an_evaluation_that_was_stopped_is_no_pass():
+    await evaluate(echo(), cases("a", "b", "c"), [answers], name="v", concurrency=1, budget=Budget(model_calls=1))
+    with pytest.raises(AssertionError, match="2 runs are unfinished"):
+        (await score(".evals/v", [answers])).assert_at_least(answers=1)
 
 
 async def test_a_file_is_left_as_it_was_and_the_gates_command_still_finds_its_scores():

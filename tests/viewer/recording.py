@@ -146,10 +146,19 @@ class Run:
         self.holder = self.holder or span
         if answer:
             self.message("output_text", span, end, "assistant", {"type": "text", "content": answer})
+            if self.recording.capture and not calls:
+                self.preview_answer(answer)
         for call_id, name, arguments in calls:
             part = {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
             self.message("tool_use", span, end, "assistant", part)
         return span
+
+    def preview_answer(self, answer):
+        is_cut = len(answer) > 200
+        preview = said("assistant", answer[:200] + "…" if is_cut else answer)
+        set_attributes(self.span, {"gen_ai.output.messages": preview})
+        if is_cut:
+            set_attributes(self.span, {"spanwise.truncated": ["gen_ai.output.messages"]})
 
     def tool(self, call, start, end, result="done", error=None, events=()):
         call_id, name, arguments = call

@@ -11,11 +11,12 @@ from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
-from spanwise.items import InputText, Item, to_items
+from spanwise.items import FileItem, InputText, Item, OutputItem, inline_bytes, to_items
 
 Cases = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _FIELDS = ("input", "id", "expected", "metadata")
-_SPACE = re.compile(r"[\s\ufeff,]*")
+# What may stand between two cases. A byte order mark does where two files were joined.
+_SEPARATORS = re.compile(r"[\s\ufeff,]*")
 
 
 class Case(TypedDict):
@@ -29,12 +30,14 @@ class Case(TypedDict):
 
 @dataclass(frozen=True)
 class CheckedCase:
+    """A case, with its input as history items."""
+
     case: Case
     items: list[Item]
-    # As plain JSON values, for the trace.
+    # These two as plain JSON values, for the trace.
     expected: Any
     metadata: Any
-    # Of the input and the expected value.
+    # A digest of the input and the expected value.
     digest: str
 
 
@@ -49,22 +52,26 @@ def read_cases(cases: Cases) -> list[CheckedCase]:
     """Raises ValueError, which names the line or the position of a bad case."""
     if isinstance(cases, Mapping):
         raise TypeError("cases must be a path or a list of dicts, and not one dict.")
-    is_file = isinstance(cases, str | os.PathLike)
-    unit, source = ("line", f" of {cases}") if is_file else ("case", "")
-    rows = _rows_in_file(Path(cases)) if isinstance(cases, str | os.PathLike) else enumerate(cases, 1)
+    rows: Iterable[tuple[int, Any]]
+    if isinstance(cases, str | os.PathLike):
+        rows, unit, source = _rows_in_file(Path(cases)), "line", f" of {cases}"
+    else:
+        rows, unit, source = enumerate(cases, 1), "case", ""
     checked: list[CheckedCase] = []
-    numbers: dict[str, int] = {}
+    number_by_id: dict[str, int] = {}
     for number, row in rows:
         try:
-            checked.append(one := _check(row))
-            if (case_id := one.case["id"]) in numbers:
+            one = _check(row)
+            case_id = one.case["id"]
+            if first := number_by_id.get(case_id):
                 same = "input and expected value" if case_id == one.digest else f"id, {case_id!r},"
-                raise ValueError(f"It has the same {same} as {unit} {numbers[case_id]}. Give each an id of its own.")
+                raise ValueError(f"It has the same {same} as {unit} {first}. Give each an id of its own.")
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{unit.capitalize()} {number}{source} is not a valid case. {error}") from None
-        numbers[case_id] = number
+        checked.append(one)
+        number_by_id[case_id] = number
     if not checked:
-        raise ValueError(f"There are no cases{f' in {cases}' * is_file}.")
+        raise ValueError(f"There are no cases in {cases}." if source else "There are no cases.")
     return checked
 
 
@@ -74,25 +81,26 @@ def _rows_in_file(path: Path) -> Iterator[tuple[int, Any]]:
         text = path.read_text(encoding="utf-8-sig").rstrip()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8. Save it as UTF-8, with one JSON object a line.") from None
-    start, end = _after_space(text, 0), len(text)
+    start, end = _skip_separators(text, 0), len(text)
     if text.startswith("[", start) and text.endswith("]"):
-        start, end = _after_space(text, start + 1), end - 1
+        start, end = _skip_separators(text, start + 1), end - 1
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, counted = 1, 0
+    line, counted_up_to = 1, 0
     while start < end:
-        line, counted = line + text.count("\n", counted, start), start
+        line += text.count("\n", counted_up_to, start)
+        counted_up_to = start
         try:
             row, after = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             advice = 'Write one object a line, such as {"input": "Hello."}'
             raise ValueError(f"Line {line} of {path} is not valid JSON: {error}. {advice}") from None
         yield line, row
-        start = _after_space(text, after)
+        start = _skip_separators(text, after)
 
 
-def _after_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
+def _skip_separators(text: str, position: int) -> int:
+    separators = _SEPARATORS.match(text, position)
+    return separators.end() if separators else position
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -116,7 +124,8 @@ def _check(row: Any) -> CheckedCase:
     if not isinstance(metadata, Mapping | None):
         raise ValueError("Its metadata must be an object.")
     items, plain_expected = _items(fields.get("input")), as_json_value(expected)
-    # An item's repr has what a model is sent, and none of its random ids.
+    # An item's repr has what a model is sent, and none of its random ids. Stored evaluations are paired by this
+    # digest, so it must stay the same from release to release.
     digest = hashlib.sha256(ascii((items, plain_expected)).encode()).hexdigest()[:12]
     case = new_case(digest if given_id in (None, "") else str(given_id), fields["input"], expected, metadata)
     return CheckedCase(case, items, plain_expected, as_json_value(metadata), digest)
@@ -128,6 +137,14 @@ def _items(input: Any) -> list[Item]:
     items: list[Item] = [InputText(input)] if isinstance(input, str) else to_items(input)
     if not any(item.content.strip() for item in items):
         raise ValueError("Its input is empty.")
+    if isinstance(items[-1], OutputItem):
+        raise ValueError(f"Its input ends with the model's own {items[-1].type}. An answer belongs in expected.")
+    for position, item in enumerate(items):
+        try:
+            if isinstance(item, FileItem):
+                inline_bytes(item.content)
+        except ValueError as error:
+            raise ValueError(f"Item {position} is a file whose base64 is damaged: {error}.") from None
     return items
 
 

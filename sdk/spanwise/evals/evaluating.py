@@ -9,14 +9,14 @@ import agent_trace
 from agent_trace import Run
 from spanwise.agent import Agent, Budget
 from spanwise.core.config import require_count
-from spanwise.errors import AgentError, BudgetError
+from spanwise.errors import AgentError
 from spanwise.evals import naming
 from spanwise.evals.cases import Cases, CheckedCase, read_cases
-from spanwise.evals.grading import SCORERS_FOLDER, Grader, Shelf
+from spanwise.evals.grading import SCORERS_FOLDER, Grader, ScoreFolders, is_account_problem
 from spanwise.evals.report import Report, Result
 from spanwise.evals.scorers import Scorers
 from spanwise.evals.versions import agent_parts, digest
-from spanwise.tracing.recording import Folder, Recording, case_span
+from spanwise.tracing.recording import Folder, Recording, case_span, record_answer
 
 # For traces that are no result: runs that were stopped, and traces that a tool began.
 _OTHER_FOLDER = "other"
@@ -60,7 +60,8 @@ async def evaluate(
         raise TypeError("resume must be True or False.")
     naming.check_name(name)
     require_count("repeats", repeats)
-    checked, grader = read_cases(cases), Grader(scorers, concurrency, budget)
+    checked = read_cases(cases)
+    grader = Grader(scorers, concurrency, budget)
     dataset = sorted((one.case["id"], one.digest, repr(one.metadata)) for one in checked)
     parts = agent_parts(agent) | {"deps": deps, "cases": repr(dataset), "repeats": repeats}
     version = {part: digest(value) for part, value in parts.items()}
@@ -68,57 +69,68 @@ async def evaluate(
     with naming.claimed(folder, version, resume=resume) as moved_to:
         evaluation = _Evaluation(agent, deps, grader, folder.absolute(), digest(version), len(checked) * repeats)
         # Every case runs once before any runs again, so that a stopped evaluation covers as many as it can.
-        jobs = [partial(evaluation.do, case, repeat) for repeat in range(1, repeats + 1) for case in checked]
+        rounds = range(1, repeats + 1)
+        jobs = [partial(evaluation.run_and_grade, case, repeat) for repeat in rounds for case in checked]
         async with agent:
-            results = await grader.work_through(jobs, name)
+            results = await grader.run_jobs(jobs, name)
     notes = [f"The earlier results under this name are now in {moved_to}"] if moved_to else []
     return grader.report(results, [str(folder)], notes)
 
 
 class _Evaluation:
+    """The runs of one version, in their folder."""
+
     def __init__(
         self, agent: Agent[Any, Any], deps: Any, grader: Grader, folder: Path, version: str, runs: int
     ) -> None:
         self._agent, self._deps, self._grader = agent, deps, grader
-        self._shelf, self._other = Shelf(folder), Folder(folder / _OTHER_FOLDER)
+        self._folders, self._other = ScoreFolders(folder), Folder(folder / _OTHER_FOLDER)
         self._case_span = partial(case_span, evaluation=folder.name, version=version, runs=runs, scorers=grader.names)
         self._finished = {(run.case.id, run.case.repeat): run for run in _stored(folder) if run.case}
         grader.scorer_usage = sum((run.usage for run in _stored(folder / SCORERS_FOLDER)), grader.scorer_usage)
 
-    async def do(self, case: CheckedCase, repeat: int) -> Result | None:
-        run = self._finished.get((case.case["id"], repeat)) or await self._run(case, repeat)
-        return None if run is None else await self._grader.grade(run, case.case, self._shelf, keep_scores=True)
+    async def run_and_grade(self, case: CheckedCase, repeat: int) -> Result | None:
+        """None if the budget stopped it. A run that was finished before is not made again."""
+        run = self._finished.get((case.case["id"], repeat)) or await self._run_and_store(case, repeat)
+        if run is None:
+            return None
+        return await self._grader.grade(run, case.case, self._folders, keep_scores=True)
 
-    async def _run(self, case: CheckedCase, repeat: int) -> Run | None:
+    async def _run_and_store(self, case: CheckedCase, repeat: int) -> Run | None:
         """None if the budget stopped it."""
         recording = Recording()
         try:
-            try:
-                with recording.capturing():
-                    span = self._case_span(
-                        case_id=case.case["id"],
-                        digest=case.digest,
-                        repeat=repeat,
-                        expected=case.expected,
-                        metadata=case.metadata,
-                    )
-                    with span:
-                        await self._agent.run(case.items, deps=self._deps)
-            except AgentError as error:
-                if self._grader.ends_everything(error):
-                    if isinstance(error, BudgetError):
-                        return None
-                    raise
+            with recording.capturing():
+                trace_id = await self._run(case, repeat)
+            if trace_id is None:
+                return None
             # One line, so that a crash leaves all of a run or none of it.
-            spans = recording.take_spans(span.trace_id)
-            self._shelf.runs.write(spans=spans, scores=recording.take_scores())
+            spans = recording.take_spans(trace_id)
+            self._folders.runs.write(spans=spans, scores=recording.take_scores())
         finally:
             self._other.write(spans=recording.take_spans())
         return agent_trace.loads(spans)[0]
+
+    async def _run(self, case: CheckedCase, repeat: int) -> str | None:
+        """The trace's id, whether the run succeeded or failed. None if the budget stopped it."""
+        span = self._case_span(
+            case_id=case.case["id"], digest=case.digest, repeat=repeat, expected=case.expected, metadata=case.metadata
+        )
+        try:
+            with span:
+                result = await self._agent.run(case.items, deps=self._deps)
+                if not result.pending:
+                    record_answer(span, result.output_text)
+        except AgentError as error:
+            if self._grader.budget.has_stopped(error):
+                return None
+            if is_account_problem(error):
+                raise
+        return span.trace_id
 
 
 def _stored(folder: Path) -> list[Run]:
     try:
         return agent_trace.load(folder)
-    except agent_trace.ViewerError:  # It has none yet.
+    except agent_trace.ViewerError:  # The folder has no traces yet.
         return []

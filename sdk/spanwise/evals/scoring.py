@@ -1,6 +1,7 @@
 """Scores traces that are on disk already, whichever SDK wrote them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,7 @@ import agent_trace
 from agent_trace import Run, ViewerError
 from spanwise.agent import Budget
 from spanwise.evals.cases import Case, new_case
-from spanwise.evals.grading import Grader, Shelf
+from spanwise.evals.grading import Grader, ScoreFolders
 from spanwise.evals.naming import DEFAULT_DIRECTORY
 from spanwise.evals.report import Report, Result
 from spanwise.evals.scorers import Scorers
@@ -19,6 +20,7 @@ from spanwise.tracing import flush_tracing
 from spanwise.tracing.directory import prepare_folder
 
 _Path = str | os.PathLike[str]
+# For the scores of traces that were read from a file, and so have no directory of their own.
 _FOR_FILES = Path(DEFAULT_DIRECTORY, ".scores")
 
 
@@ -54,17 +56,23 @@ async def score(
         raise ValueError(str(error)) from None
     runs = [run for run in traces if _is_a_run(run)]
     if not runs:
-        raise ValueError(f"No trace of an agent or a model {f'matches {where!r}' if where else 'is there'}.")
-    homes = _homes(sources, runs) if directory is None else [Path(directory).expanduser()] * len(runs)
-    shelves = {home: _open_shelf(home) for home in dict.fromkeys(homes)}
+        problem = f"matches {where!r}" if where else "is there"
+        raise ValueError(f"No trace of an agent or a model {problem}.")
+    targets = _directories_of(runs, sources) if directory is None else [Path(directory).expanduser()] * len(runs)
+    folders = {target: _open_folders(target) for target in dict.fromkeys(targets)}
 
-    async def grade(run: Run, home: Path) -> Result:
-        return await grader.grade(run, _case_of(run), shelves[home])
+    async def grade(run: Run, target: Path) -> Result:
+        return await grader.grade(run, _case_of(run), folders[target])
 
-    results = await grader.work_through([partial(grade, *pair) for pair in zip(runs, homes, strict=True)], "scoring")
+    jobs = [partial(grade, run, target) for run, target in zip(runs, targets, strict=True)]
+    results = await grader.run_jobs(jobs, "scoring")
+    if not where:
+        # Otherwise a gate would pass on the finished part of an evaluation that was stopped.
+        results += [None] * _count_unfinished(runs)
     others = len(traces) - len(runs)
     notes = [f"Left out, since they have no agent or model call: {others:,} traces"] if others else []
-    return grader.report(results, list(map(str, dict.fromkeys([*sources, *shelves]))), notes, where)
+    read_and_written = [str(path) for path in dict.fromkeys([*sources, *folders])]
+    return grader.report(results, read_and_written, notes, where)
 
 
 def _is_a_run(run: Run) -> bool:
@@ -72,27 +80,33 @@ def _is_a_run(run: Run) -> bool:
     return bool(run.agent or run.usage.tokens or run.input or run.status == "error")
 
 
-def _homes(sources: list[Path], runs: list[Run]) -> list[Path]:
-    """For each run, the directory that it is in."""
+def _count_unfinished(runs: list[Run]) -> int:
+    """How many more runs the evaluations among these would have, if they were complete."""
+    found = Counter((case.evaluation, case.version, case.runs) for run in runs if (case := run.case))
+    return sum(max(planned - count, 0) for (_, _, planned), count in found.items())
+
+
+def _directories_of(runs: list[Run], sources: list[Path]) -> list[Path]:
+    """For each run, the directory that it was read from."""
     folders = [source for source in sources if source.is_dir()]
     if len(sources) == len(folders) == 1:
         return folders * len(runs)
     found: dict[str, Path] = {}
     for folder in folders:
-        # One may hold only log records.
+        # A directory that holds only scores has no trace to load.
         with suppress(ViewerError):
             found |= {run.trace_id: folder for run in agent_trace.load(folder)}
     return [found.get(run.trace_id, _FOR_FILES) for run in runs]
 
 
-def _open_shelf(home: Path) -> Shelf:
+def _open_folders(directory: Path) -> ScoreFolders:
     """Fails now, before a judge is paid for scores that cannot be kept."""
-    if home == _FOR_FILES:
-        prepare_folder(home.parent)
-    prepare_folder(home)
-    if not os.access(home, os.W_OK):
-        raise ValueError(f"Scores cannot be written to {home}. Give another directory for them.")
-    return Shelf(home.absolute())
+    if directory == _FOR_FILES:
+        prepare_folder(directory.parent)
+    prepare_folder(directory)
+    if not os.access(directory, os.W_OK):
+        raise ValueError(f"Scores cannot be written to {directory}. Give another directory for them.")
+    return ScoreFolders(directory.absolute())
 
 
 def _case_of(run: Run) -> Case:

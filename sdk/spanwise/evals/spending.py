@@ -7,6 +7,7 @@ from spanwise.agent import Budget, Context, Progress
 from spanwise.agent.override import Place, overriding
 from spanwise.core.budget import Meter
 from spanwise.core.spec import Spec
+from spanwise.errors import BudgetError
 
 
 class SharedBudget:
@@ -21,12 +22,16 @@ class SharedBudget:
 
     @property
     def stopped_because(self) -> str | None:
-        """Without the meter's advice, which is for a single run."""
+        """None until the budget is spent. It leaves out the meter's advice on going on, which is for a single run."""
         reason = self._meter.stopped_because
         return reason and reason.partition(" To go on")[0]
 
+    def has_stopped(self, error: Exception) -> bool:
+        """Whether the error came from this budget, and not from one that a run was given for itself."""
+        return isinstance(error, BudgetError) and self.stopped_because is not None
+
     def applied(self) -> AbstractContextManager[None]:
-        """To every agent that runs inside this block."""
+        """Every agent that runs inside this `with` block spends from the budget."""
         return nullcontext() if self._meter.budget is None else overriding(self._add_hook)
 
     def _add_hook(self, spec: Spec, place: Place) -> Spec:

@@ -102,12 +102,17 @@ def question(conversations: Conversations, whole: bool = False) -> str | None:
     tree = conversations.tree
     agent = tree.agents[0] if tree.agents else None
     data = conversations.data(agent or tree.tops[0])
-    is_enough = agent and not (whole and spanwise.was_cut(data, spanwise.INPUT_MESSAGES))
-    if is_enough and (asked := _last_input(content.exchange(data).request)):
+    needs_more = whole and spanwise.was_cut(data, spanwise.INPUT_MESSAGES)
+    if agent and not needs_more and (asked := _last_input(content.exchange(data).request)):
         return asked
-    for call in conversations.members(agent, Kind.MODEL)[:1]:
-        if asked := _last_input(conversations.exchange(call).request):
-            return asked
+    # The message spans are tried before any request, to which middleware may have added messages of its own.
+    for node in reversed(list(conversations.message_spans(agent))):
+        is_given_text = node.label == "input_text" and spanwise.was_given(conversations.data(node))
+        if is_given_text and (item := conversations.message(node)):
+            return item.content
+    calls = conversations.members(agent, Kind.MODEL)
+    if calls and (asked := _last_input(conversations.exchange(calls[0]).request)):
+        return asked
     return content.plain_input_output(data)[0] or None
 
 
@@ -119,22 +124,38 @@ def answer(conversations: Conversations, agent: Node | None) -> str | None:
     """None if the run gave none, or it was not recorded."""
     if agent and agent.status != "ok":
         return None
-    calls = conversations.members(agent, Kind.MODEL)
-    data = conversations.data(agent or conversations.tree.tops[0])
     if agent and agent.span.facts.from_spanwise:
-        if content.finish_reason(data) == "approval":
-            return None
-        # Middleware or a tool may have had the last word, and only the agent's span says so.
-        if not spanwise.was_cut(data, spanwise.OUTPUT_MESSAGES) and (said := _text(content.exchange(data).response)):
-            return said
-        for tool in conversations.tools_after(agent, len(calls) - 1) if calls else ():
-            if spanwise.ends_run(conversations.data(tool)):
-                return "".join(item.content for item in conversations.tool_call(tool).result) or None
+        return _spanwise_answer(conversations, agent)
+    calls = conversations.members(agent, Kind.MODEL)
     if calls and (said := _text(conversations.exchange(calls[-1]).response)):
         return said
-    if agent and agent.span.facts.from_spanwise:
-        return None
+    data = conversations.data(agent or conversations.tree.tops[0])
     return _text(content.exchange(data).response) or content.plain_input_output(data)[1] or None
+
+
+def _spanwise_answer(conversations: Conversations, agent: Node) -> str | None:
+    """What the caller got. That need not be what the last model call said, since middleware and tools have a say."""
+    if agent.parent and (evaluated := spanwise.evaluated_answer(conversations.data(agent.parent))) is not None:
+        return evaluated
+    data = conversations.data(agent)
+    if content.finish_reason(data) == "approval":
+        return None
+    preview = _text(content.exchange(data).response)
+    if not spanwise.was_cut(data, spanwise.OUTPUT_MESSAGES):
+        return preview or None
+    # A structured answer is written anew from the model's JSON, so its start need not be the same.
+    start = "" if spanwise.is_structured(data) else preview.removesuffix("…")
+    in_full = (said for said in _possible_answers(conversations, agent) if said and said.startswith(start))
+    return next(in_full, preview or None)
+
+
+def _possible_answers(conversations: Conversations, agent: Node) -> Iterator[str]:
+    """The result of a tool that ended the run, and then what each model call said, the latest first."""
+    for tool in conversations.members(agent, Kind.TOOL):
+        if tool.status == "ok" and spanwise.ends_run(conversations.data(tool)):
+            yield "".join(item.content for item in conversations.tool_call(tool).result)
+    for call in reversed(conversations.members(agent, Kind.MODEL)):
+        yield _text(conversations.exchange(call).response)
 
 
 def _text(response: list[Item]) -> str:

@@ -111,6 +111,16 @@ def was_cut(span: SpanData, attribute: str) -> bool:
     return isinstance(names, list | str) and attribute in names
 
 
+def evaluated_answer(span: SpanData) -> str | None:
+    """The whole answer, which the root span of an evaluation's run holds."""
+    answer = span.attributes.get("spanwise.eval.output")
+    return answer if isinstance(answer, str) else None
+
+
+def is_structured(span: SpanData) -> bool:
+    return span.attributes.get("gen_ai.output.type") == "json"
+
+
 def ends_run(span: SpanData) -> bool:
     return is_true(span.attributes.get("spanwise.tool.ends_run"))
 
