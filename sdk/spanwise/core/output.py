@@ -21,7 +21,9 @@ class OutputTool(Tool):
             return ModelOutput(value)
 
         description = "Give your final answer. This is the only way to finish, so call it once you have all you need."
-        super().__init__(name=OUTPUT_TOOL, description=description, parameters=output_type, execute=finish)
+        super().__init__(
+            name=OUTPUT_TOOL, description=description, parameters=output_type, execute=finish, idempotent=True
+        )
         self.is_wrapped = self._schema.is_wrapped
 
     def parse_answer(self, text: str) -> Any:

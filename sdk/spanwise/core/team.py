@@ -8,11 +8,12 @@ from spanwise.threads import resolved
 
 
 def recorded_agent(run: Run) -> str:
-    """Who the history was last handed to. A handoff takes effect once the other calls of its turn are closed."""
-    history, first = run.history, run.first_spec
+    """Who the history was last handed to. A handoff takes effect only once the loop has finished its turn."""
+    history, first, progress = run.history, run.first_spec, run.progress
     if not history.has_handoff:
         return first.name
-    unsettled = {item.item_id for item in history.last_response()} if history.open_calls else ()
+    is_mid_turn = history.open_calls or (progress.step == "response" and progress.made_calls)
+    unsettled = {item.item_id for item in history.last_response()} if is_mid_turn else ()
     calls = (item for item in reversed(history) if isinstance(item, ToolUse) and item.item_id not in unsettled)
     name = next((call.handed_to for call in calls if call.handed_to), first.name)
     if name != first.name and name not in first.team:
