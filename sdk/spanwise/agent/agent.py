@@ -4,8 +4,7 @@ import copy
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from dataclasses import replace
-from types import NoneType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from spanwise.agent.blocking import run_blocking
 from spanwise.agent.handoffs import HandoffTool
@@ -13,7 +12,7 @@ from spanwise.agent.nesting import sub_agent_tool
 from spanwise.agent.options import Input, Models, RunOptions, read_input, read_models, read_options
 from spanwise.agent.override import Place, overridden, overriding
 from spanwise.agent.stream import RunStream
-from spanwise.agent.toolkit import ToolLike, check_deps, sort_tools
+from spanwise.agent.toolkit import ToolLike, allows_none, check_deps, sort_tools
 from spanwise.core.config import AgentConfig
 from spanwise.core.hooks import hook_table
 from spanwise.core.lifecycle import execute
@@ -21,11 +20,11 @@ from spanwise.core.output import OutputTool
 from spanwise.core.result import Output, RunResult
 from spanwise.core.run import Run, Scope, enclosing_scope
 from spanwise.core.spec import Spec
+from spanwise.core.toolbox import Toolbox, check_tool_choice
 from spanwise.errors import ModelFailure
 from spanwise.models import RetryStrategy
 from spanwise.models.protocol import prepare
 from spanwise.tools import RunContext, Tool
-from spanwise.tools.callee import index_tools
 from spanwise.tools.options import check_takes, require
 from spanwise.tools.tool import NeedsApproval
 from spanwise.tools.toolset import held_open
@@ -139,18 +138,22 @@ class Agent(Generic[Output, Needs]):
         self.tools, self.toolsets, self.provider_tools = sort_tools(tools)
         self.deps_type, self.validate, self.handoffs = deps_type, validate, handoffs
         self.output_tool = None if output in (None, str) else OutputTool(output)
-        self.tool_index = index_tools([*self.tools, self.output_tool] if self.output_tool else self.tools)
         self.retry_strategy = retry_strategy or RetryStrategy()
         self.middleware = tuple(middleware)
         self.config = config or AgentConfig()
         self._hooks = hook_table(self.middleware)
+        # For each `async with agent` block that is open: the toolsets that it holds.
         self._held: list[AsyncExitStack] = []
+        # A copy from `with_middleware` keeps this, so that overrides and handoffs know it for the same agent.
         self._original = self
         self._handoff_tool = HandoffTool(name, description)
-        for tool in self.tools if deps_type is not None else ():
+        for tool in self.tools:
             check_deps(name, deps_type, f"The tool {tool.name}", tool.deps_type)
+        # A function for `handoffs` may name agents that do not exist yet, so its tools are checked when a run starts.
+        spec = self._own_spec(None, [] if callable(handoffs) else self._targets())
+        toolbox = Toolbox(spec)  # Refuses two tools with one name.
         if not callable(handoffs) and not self.toolsets:
-            self._check_tool_choice(self._own_spec(Place(self, None)))
+            check_tool_choice(spec, spec, toolbox)
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
@@ -250,7 +253,9 @@ class Agent(Generic[Output, Needs]):
                 return spec
             if kit is not None:
                 handoffs = [tool for tool in spec.tools if isinstance(tool, HandoffTool)]
-                spec = replace(spec, **kit._replace(tools=kit.tools + handoffs)._asdict())
+                spec = replace(
+                    spec, tools=kit.tools + handoffs, toolsets=kit.toolsets, provider_tools=kit.provider_tools
+                )
             return replace(spec, **changes)
 
         return overriding(apply)
@@ -273,62 +278,60 @@ class Agent(Generic[Output, Needs]):
 
     def _new_run(self, input: Input, deps: Any, options: RunOptions) -> Run:
         chosen = read_options(deps, options)
-        if (
-            deps is None
-            and self.deps_type not in (None, Any, object, NoneType)
-            and NoneType not in get_args(self.deps_type)
-        ):
-            raise TypeError(
-                f"{self.name} needs deps=, of the type {getattr(self.deps_type, '__name__', self.deps_type)}."
-            )
+        if deps is None and not allows_none(self.deps_type):
+            type_name = getattr(self.deps_type, "__name__", self.deps_type)
+            raise TypeError(f"{self.name} needs deps=, of the type {type_name}.")
         changes: dict[str, Any] = {}
         if (model := options.get("model")) is not None:
             changes["models"] = read_models(model)
         if (config := options.get("config")) is not None:
             changes["config"] = config
         spec = self._spec(enclosing_scope(), changes)
-        if reachable := _below(spec, self):
-            spec = replace(spec, reachable=reachable)
+        if sub_agents := _sub_agent_specs(spec, self):
+            spec = replace(spec, sub_agents=sub_agents)
         return Run(spec, chosen, read_input(input))
 
     def reachable_specs(self) -> list[Spec]:
         """What this agent runs on, and then what each agent does that it can hand off to or call."""
         spec = self._spec(None)
-        return [spec, *spec.team.values(), *_below(spec, self)]
+        return [spec, *spec.team.values(), *_sub_agent_specs(spec, self)]
 
     def _spec(self, scope: Scope | None, changes: dict[str, Any] | None = None) -> Spec:
-        """For a run that this agent begins. `changes` are the run's own settings."""
-        spec = self._own_spec(Place(self, scope), changes)
-        if spec.config.tool_choice and not spec.toolsets:
-            self._check_tool_choice(spec)
-        if not self.handoffs:
-            return spec
-        place = Place(None, scope, spec)
-        team = {name: one._own_spec(place._replace(agent=one), changes) for name, one in self._team().items()}
-        return replace(spec, team=team)
+        """For a run that this agent begins. `changes` are the run's own settings, which its whole team gets."""
 
-    def _own_spec(self, place: Place, changes: dict[str, Any] | None = None) -> Spec:
-        # An agent that takes over answers the first agent's caller, so that one's output type and checks apply too.
-        first, validators = place.first, [self.validate] if self.validate else []
-        spec = Spec(
-            self.name,
-            self.description,
-            self.instructions,
-            self.models,
-            [*self.tools, *(one._handoff_tool for one in self._targets())] if self.handoffs else self.tools,
-            self.toolsets,
-            self.provider_tools,
-            self.output_tool or (first.output_tool if first else None),
-            [*validators, *(one for one in first.validators if one not in validators)] if first else validators,
-            self.retry_strategy,
-            self._hooks,
-            self.config,
+        def spec_of(agent: Agent[Any, Any], first: Spec | None) -> Spec:
+            spec = agent._own_spec(first, agent._targets() if agent.handoffs else ())
+            return overridden(replace(spec, **changes) if changes else spec, Place(agent, scope, first))
+
+        spec = spec_of(self, None)
+        if self.handoffs:
+            spec = replace(spec, team={name: spec_of(member, spec) for name, member in self._team().items()})
+        for member in (spec, *spec.team.values()):
+            check_tool_choice(member, spec)
+        return spec
+
+    def _own_spec(self, first: Spec | None, targets: "Sequence[Agent[Any]]") -> Spec:
+        """`first` is the agent that began the run, if that is another. This one can hand off to `targets`."""
+        output_tool = self.output_tool
+        validators = [self.validate] if self.validate else []
+        if first is not None:
+            # An agent that takes over answers the first agent's caller, so that one's output type and checks apply.
+            output_tool = output_tool or first.output_tool
+            validators += [validator for validator in first.validators if validator != self.validate]
+        return Spec(
+            name=self.name,
+            description=self.description,
+            instructions=self.instructions,
+            models=self.models,
+            tools=[*self.tools, *(target._handoff_tool for target in targets)] if targets else self.tools,
+            toolsets=self.toolsets,
+            provider_tools=self.provider_tools,
+            output_tool=output_tool,
+            validators=validators,
+            retry_strategy=self.retry_strategy,
+            hooks=self._hooks,
+            config=self.config,
         )
-        return overridden(replace(spec, **changes) if changes else spec, place)
-
-    def _check_tool_choice(self, spec: Spec) -> None:
-        index_tools(spec.tools)
-        spec.config.check_tool_choice([tool.name for tool in spec.tools])
 
     def _targets(self) -> "Sequence[Agent[Any]]":
         targets = self.handoffs() if callable(self.handoffs) else self.handoffs
@@ -340,7 +343,7 @@ class Agent(Generic[Output, Needs]):
         """The other agents that a conversation can reach by handoffs. The history records them by name."""
         members: list[Agent[Any]] = [self]
         by_name: dict[str, Agent[Any]] = {self.name: self}
-        for member in members:
+        for member in members:  # It grows as we go.
             for target in member._targets():
                 if target.name not in by_name:
                     by_name[target.name] = target
@@ -354,14 +357,14 @@ class Agent(Generic[Output, Needs]):
         return by_name
 
 
-def _below(spec: Spec, agent: Agent[Any]) -> list[Spec]:
-    """The specs of the sub-agents that a run can reach, at any depth."""
-    specs, seen = [spec, *spec.team.values()], {agent}
-    own_count = len(specs)
-    for one in specs:
-        for tool in one.tools:
+def _sub_agent_specs(first: Spec, agent: Agent[Any]) -> list[Spec]:
+    """The specs of the sub-agents that a run of `agent` can reach, at any depth."""
+    team = [first, *first.team.values()]
+    found, seen = list(team), {agent}
+    for spec in found:  # It grows as we go.
+        for tool in spec.tools:
             if tool.agent is not None and tool.agent not in seen:
                 seen.add(tool.agent)
                 nested = tool.agent._spec(None)
-                specs += [nested, *nested.team.values()]
-    return specs[own_count:]
+                found += [nested, *nested.team.values()]
+    return found[len(team) :]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple, get_origin
+from types import NoneType
+from typing import Any, NamedTuple, get_args, get_origin
 
 from spanwise.items import ProviderTool
 from spanwise.tools import Tool, Tools
@@ -27,8 +28,10 @@ def sort_tools(given: Iterable[Any]) -> Toolkit:
         elif isinstance(entry, ProviderTool):
             kit.provider_tools.append(entry)
         elif isinstance(entry, list | tuple):
-            for sorted_so_far, more in zip(kit, sort_tools(entry), strict=True):
-                sorted_so_far.extend(more)  # type: ignore[attr-defined]
+            inner = sort_tools(entry)
+            kit.tools.extend(inner.tools)
+            kit.toolsets.extend(inner.toolsets)
+            kit.provider_tools.extend(inner.provider_tools)
         elif isinstance(entry, Tools):
             check_toolset(entry)
             kit.toolsets.append(entry)
@@ -38,6 +41,10 @@ def sort_tools(given: Iterable[Any]) -> Toolkit:
             hint = "Pass agent.as_tool()." if hasattr(entry, "as_tool") else "Pass a function, a Tool or a toolset."
             raise TypeError(f"{entry!r} is not a tool. {hint}")
     return kit
+
+
+def allows_none(deps_type: Any) -> bool:
+    return deps_type in (None, Any, object, NoneType) or NoneType in get_args(deps_type)
 
 
 def check_deps(agent_name: str, deps_type: Any, user: str, wanted: Any) -> None:

@@ -1,6 +1,5 @@
 """An agent's settings."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -43,12 +42,6 @@ class AgentConfig:
             raise TypeError('tool_choice must be the name of a tool, "required" or "none".')
         if not isinstance(self.parallel_tool_calls, bool | None):
             raise TypeError("parallel_tool_calls must be True, False or None.")
-
-    def check_tool_choice(self, tool_names: Sequence[str]) -> None:
-        """Raise ValueError if `tool_choice` cannot be met with these tools."""
-        choices = [*tool_names, "required", "none"] if tool_names else ["none"]
-        if self.tool_choice not in (None, *choices):
-            raise ValueError(f"tool_choice is {self.tool_choice!r}. With these tools it can be: {', '.join(choices)}.")
 
 
 def require_count(name: str, value: object) -> None:

@@ -58,8 +58,8 @@ class Spec:
     config: AgentConfig
     # By name, the agents to which the conversation can be handed, directly or not.
     team: Mapping[str, "Spec"] = field(default_factory=dict)
-    # The agents that this one can reach, whose keys and prices are checked when it starts.
-    reachable: Sequence["Spec"] = ()
+    # Those at any depth. Their keys and prices are checked when the run starts.
+    sub_agents: Sequence["Spec"] = ()
     # For replay: applied to every model just before use, and to every call after validation and approval.
     substitute_model: Callable[[Model], Model] = _own_model
     substitute_tool: Callable[[Callee, ToolUse], Callee] = _own_tool

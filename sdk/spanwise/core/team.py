@@ -1,7 +1,7 @@
 """Puts the agent that has the conversation on duty: at the start of a run, and after each handoff."""
 
 from spanwise.core.run import Run
-from spanwise.core.toolbox import Toolbox
+from spanwise.core.toolbox import Toolbox, check_tool_choice
 from spanwise.events import Handoff
 from spanwise.items import ToolUse, encodable
 from spanwise.threads import resolved
@@ -33,6 +33,7 @@ async def go_on_duty(run: Run, name: str) -> None:
         await run.hooks.join(first.hooks, spec.hooks)
     if spec.toolsets or spec is not before:
         run.toolbox = await Toolbox.open(spec, run.tool_context(), run.toolsets)
+        check_tool_choice(spec, first, run.toolbox)
     instructions = spec.instructions
     if callable(instructions):
         instructions = await resolved(instructions(run.tool_context()))

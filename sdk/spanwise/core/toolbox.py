@@ -41,9 +41,7 @@ class Toolbox:
                 raise
             except Exception as error:
                 raise AgentError(f"Could not list the tools of {given!r}. Check its server. {error!r}") from error
-        toolbox = cls(spec, listed)
-        spec.config.check_tool_choice([definition.name for definition in toolbox.definitions])
-        return toolbox
+        return cls(spec, listed)
 
     async def enabled(self, make_context: Callable[[], RunContext[Any]]) -> list[ToolDef]:
         return [tool.definition for tool in self._tools if await is_enabled(tool, make_context)]
@@ -61,6 +59,27 @@ class Toolbox:
         """The agent's own definition in place of each unchanged copy, since encoded requests are cached by them."""
         own = {definition.name: definition for definition in self.definitions}
         return [own[tool.name] if own.get(tool.name) == tool else tool for tool in edited]
+
+
+def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) -> None:
+    """Raise ValueError if the tool_choice of `spec`, a member of the team of `first`, is known not to fit its tools.
+
+    A run's `config` goes to the whole team, so its choice need only fit one of them.
+    """
+    choice = spec.config.tool_choice
+    if choice is None:
+        return
+    names: list[str] = []
+    for member in (first, *first.team.values()):
+        if member is spec and opened:
+            names += [definition.name for definition in opened.definitions]
+        elif member.config is spec.config:
+            if member.toolsets:
+                return  # Its tools are not known until it goes on duty.
+            names += [tool.name for tool in member.tools]
+    choices = [*dict.fromkeys(names), "required", "none"] if names else ["none"]
+    if choice not in choices:
+        raise ValueError(f"tool_choice is {choice!r}. With these tools it can be: {', '.join(choices)}.")
 
 
 async def is_enabled(tool: Callee, make_context: Callable[[], RunContext[Any]]) -> bool:
