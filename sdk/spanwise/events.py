@@ -32,18 +32,30 @@ class _Event:
 @dataclass(kw_only=True)
 class _ItemEvent(_Event):
     item_id: str | None = field(default=None, repr=False, compare=False)
-    # How many items that have had their events already come after this one. For a result, how many results.
+    # Events can arrive out of order. This many items that were sent earlier belong after this one in the history.
+    # For a result, only results are counted.
     later_items: int = field(default=0, repr=False)
     span_id: str | None = field(default=None, repr=False)
     provider_data: str | None = field(default=None, repr=False)
 
 
+@dataclass(kw_only=True)
+class _ResultEvent(_ItemEvent):
+    # What else the call did. These belong on its `ToolUse`, whose own event came before they were known.
+    handed_to: str | None = field(default=None, repr=False)
+    run_output: str | None = field(default=None, repr=False)
+
+
 @dataclass
 class DeltaOutputText(_ItemEvent):
-    """The next piece of the answer. `starts_item` begins a new text, and an empty `delta` may carry a signature."""
+    """The next piece of the answer.
+
+    `starts_item` begins a new text. An empty `delta` may carry a text's signature or its citations.
+    """
 
     delta: str
     starts_item: bool = False
+    citations: str | None = field(default=None, kw_only=True, repr=False)
     type: Literal["delta_output_text"] = field(default="delta_output_text", init=False, repr=False)
 
 
@@ -97,7 +109,7 @@ class ApprovalRequested(_Event):
 
 
 @dataclass
-class ToolResultTextEvent(_ItemEvent):
+class ToolResultTextEvent(_ResultEvent):
     """What a call gave. Results arrive as their tools finish."""
 
     tool_use_id: str
@@ -108,7 +120,7 @@ class ToolResultTextEvent(_ItemEvent):
 
 
 @dataclass
-class ToolResultFileEvent(_ItemEvent):
+class ToolResultFileEvent(_ResultEvent):
     """A file that a call gave, with its MIME type and its URL."""
 
     tool_use_id: str
@@ -242,28 +254,40 @@ _WHOLE: dict[str, tuple[type[Any], type[Any], tuple[str, ...]]] = {
 
 
 def _copy_fields(source: Item | Event, names: tuple[str, ...]) -> dict[str, Any]:
-    values = ((name, getattr(source, name)) for name in (*names, "item_id", "span_id", "provider_data"))
+    """Those of `names`, and of the fields that all items share, that `source` has a value for."""
+    values = ((name, getattr(source, name, None)) for name in (*names, "item_id", "span_id", "provider_data"))
     return {name: value for name, value in values if value is not None}
 
 
-def item_event(item: Item, later_items: int = 0) -> Event | None:
-    """The one event that carries a whole item. Inputs have none."""
+def text_event(item: OutputText | OutputReasoning, delta: str, *, starts_item: bool, later_items: int) -> Delta:
+    """An event with `delta` as its text, and with all of the item's other fields."""
+    event_class = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
+    return event_class(delta, starts_item, later_items=later_items, **_copy_fields(item, ("citations",)))
+
+
+def item_event(item: Item, later_items: int = 0, call: ToolUse | None = None) -> Event | None:
+    """The one event that carries a whole item. Inputs have none. For a result, `call` is the call that it closes."""
     if isinstance(item, OutputText | OutputReasoning):
-        delta = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
-        return delta(item.content, starts_item=True, later_items=later_items, **_copy_fields(item, ()))
+        return text_event(item, item.content, starts_item=True, later_items=later_items)
     if item.type not in _WHOLE:
         return None
     _, event_class, names = _WHOLE[item.type]
     event: Event = event_class(later_items=later_items, **_copy_fields(item, names))
+    if call and isinstance(event, _ResultEvent):
+        event.handed_to, event.run_output = call.handed_to, call.run_output
     return event
 
 
 def items_to_stream(items: Iterable[Item]) -> Iterator[Event]:
     """The events that would have produced these items. Inputs and a paused sub-agent's rows have none."""
+    calls: dict[str, ToolUse] = {}
     for item in items:
-        if item.parent_call_id is None and (event := item_event(item)):
-            if isinstance(item, ToolUse):
-                yield ToolUseStart(item.tool_use_id, item.name)
+        if item.parent_call_id is not None:
+            continue
+        if isinstance(item, ToolUse):
+            calls[item.tool_use_id] = item
+            yield ToolUseStart(item.tool_use_id, item.name)
+        if event := item_event(item, call=calls.get(item.tool_use_id) if isinstance(item, ResultItem) else None):
             yield event
 
 
@@ -276,10 +300,12 @@ def add_stream_item(history: list[Item], event: Event) -> None:
     elif isinstance(event, AttemptDiscarded):
         del history[max(len(history) - event.item_count, 0) :]
     elif isinstance(event, ApprovalRequested):
-        _mark_waiting(history, event)
+        _change_call(history, event.tool_use_id, call_status="waiting", waits_for=event.waits_for)
     elif isinstance(event, _ItemEvent):
         item_class, _, names = _WHOLE[event.type]
         _insert(history, item_class(**_copy_fields(event, names)), event.later_items)
+        if isinstance(event, _ResultEvent) and (event.handed_to or event.run_output):
+            _change_call(history, event.tool_use_id, handed_to=event.handed_to, run_output=event.run_output)
 
 
 def _insert(history: list[Item], item: Item, later_items: int) -> None:
@@ -287,19 +313,19 @@ def _insert(history: list[Item], item: Item, later_items: int) -> None:
     history.insert(result_position(history, later_items) if is_result else max(len(history) - later_items, 0), item)
 
 
-def _mark_waiting(history: list[Item], event: ApprovalRequested) -> None:
+def _change_call(history: list[Item], tool_use_id: str, **changes: str | None) -> None:
     for position in reversed(range(len(history))):
-        if isinstance(call := history[position], ToolUse) and call.tool_use_id == event.tool_use_id:
-            history[position] = call.replace(call_status="waiting", waits_for=event.waits_for)
+        if isinstance(call := history[position], ToolUse) and call.tool_use_id == tool_use_id:
+            history[position] = call.replace(**changes)
             return
 
 
 def _add_delta(history: list[Item], event: Delta) -> None:
     item_class = OutputText if isinstance(event, DeltaOutputText) else OutputReasoning
-    # A signature arrives last, when other items may already follow the one that it signs.
+    # A signature or citations arrive last, when other items may already follow the one that they belong to.
     position = len(history) - 1 - event.later_items
     if event.starts_item or position < 0 or not isinstance(item := history[position], item_class):
-        _insert(history, item_class(event.delta, **_copy_fields(event, ())), event.later_items)
+        _insert(history, item_class(event.delta, **_copy_fields(event, ("citations",))), event.later_items)
     else:
-        data = event.provider_data or item.provider_data
-        history[position] = item.replace(content=item.content + event.delta, provider_data=data)
+        late_fields = {name: value for name in ("provider_data", "citations") if (value := getattr(event, name, None))}
+        history[position] = item.replace(content=item.content + event.delta, **late_fields)

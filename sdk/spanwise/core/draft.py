@@ -4,15 +4,16 @@ import zlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from spanwise.core.partial_output import PartialReader
 from spanwise.core.repair import claim_id
 from spanwise.core.run import Run
-from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, Event, ToolUseStart
+from spanwise.events import Delta, DeltaOutputText, DeltaToolArguments, Event, ToolUseStart, text_event
 from spanwise.item_ids import new_item_id, random_id
 from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse
 from spanwise.tracing.span import Span
+
+_Text = OutputText | OutputReasoning
 
 
 @dataclass(slots=True)
@@ -109,7 +110,7 @@ class Draft:
         self.discard()
         return finished
 
-    def _finish_item(self, item: OutputItem, now: int) -> Any:
+    def _finish_item(self, item: OutputItem, now: int) -> OutputItem:
         run = self._run
         if isinstance(item, ToolUse):
             if not self.calls:
@@ -123,21 +124,21 @@ class Draft:
                 name=tool.name if tool else item.name,
                 is_answer=is_answer,
             )
-        elif self.texts and self.texts[0].type == item.type and item.content:
+        elif isinstance(item, _Text) and item.content and self.texts and self.texts[0].type == item.type:
             part = self.texts.popleft()
             item = item.replace(item_id=part.item_id, span_id=part.span_id)
-            if self._emits and item.provider_data:
-                delta = DeltaOutputText if isinstance(item, OutputText) else DeltaOutputReasoning
-                ids: dict[str, Any] = {"item_id": part.item_id, "span_id": part.span_id}
-                run.events.emit(delta("", provider_data=item.provider_data, later_items=len(self.texts), **ids))
+            if self._emits and (item.provider_data or getattr(item, "citations", None)):
+                run.events.emit(text_event(item, "", starts_item=False, later_items=len(self.texts)))
         else:
             part = self._begin(item.type, now)
             item = item.replace(item_id=part.item_id, span_id=part.span_id)
             if self._emits:
                 run.events.emit_item(item, later_items=len(self.texts))
         if part.partial:
-            # Some providers send a call's arguments only whole.
-            self._emit((None if part.pieces else part.partial.add(item.content)) or part.partial.read())
+            if not part.pieces:
+                # Some providers send a call's arguments only whole.
+                self._emit(part.partial.add(item.content))
+            self._emit(part.partial.read())
         run.span.messages.finish(part.span, item, end_time=part.last_delta_at)
         return item
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, cast, overload
 
 from spanwise.core import calls
 from spanwise.core.repair import last_response, repair_earlier_turns
@@ -155,6 +155,11 @@ class History(MutableSequence[Item]):
     def last_response(self) -> list[Item]:
         positions = last_response(self._items)
         return self._items[positions.start : positions.stop]
+
+    def latest_call(self, call_id: str) -> ToolUse | None:
+        """The call with this id, open or not, in the latest response that made calls."""
+        position = self._open_turn().positions.get(call_id)
+        return None if position is None else cast(ToolUse, self._items[position])
 
     def later_results(self, change: Change) -> int:
         """For a change that `close` is reporting: how many of the turn's results come after those that it added."""

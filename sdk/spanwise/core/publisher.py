@@ -30,13 +30,14 @@ class Publisher:
                 nested.parent_call_id = self._call_id
                 channel.put(nested)
 
-    def emit_item(self, item: Item, later_items: int = 0) -> None:
-        if self.channels and (event := item_event(item, later_items)):
+    def emit_item(self, item: Item, later_items: int, call: ToolUse | None = None) -> None:
+        if self.channels and (event := item_event(item, later_items, call)):
             self.emit(event)
 
     def report(self, history: History, change: Change) -> None:
-        """Subscribes to the history. A response's other items were streamed while it arrived."""
+        """Emit the events for one change of the history."""
         if change.author == "model":
+            # Only the calls are left to send: the rest of the response was streamed while it arrived.
             later = sum(not isinstance(item, ToolUse) for item in change.added)
             for item in change.added:
                 if isinstance(item, ToolUse):
@@ -46,7 +47,7 @@ class Publisher:
         elif change.author == "tool":
             for item in change.added:
                 if isinstance(item, ResultItem):
-                    self.emit_item(item, history.later_results(change))
+                    self.emit_item(item, history.later_results(change), history.latest_call(item.tool_use_id))
         elif change.author == "hook":
             for item in change.joined:
                 if isinstance(item, ContextSummary):
