@@ -9,7 +9,7 @@ from spanwise.core.run import Run
 from spanwise.core.state import Ending
 from spanwise.errors import AgentError, ToolError
 from spanwise.events import AnswerSentBack
-from spanwise.items import InputText, OutputText, ToolUse
+from spanwise.items import InputText, OutputText, ProviderToolUse, ToolUse
 from spanwise.threads import resolved
 from spanwise.tools import ToolResult
 from spanwise.tools.results import to_text
@@ -33,7 +33,18 @@ def stored_answer(run: Run, ending: Ending) -> Answer:
 def response_text(run: Run) -> str:
     count = run.progress.response_items
     items = run.history.last_response()[-count:] if count else ()
-    return "".join(item.content for item in items if isinstance(item, OutputText))
+    texts: list[str] = []
+    has_searched = False
+    for item in items:
+        if isinstance(item, ProviderToolUse):
+            has_searched = True
+        elif isinstance(item, OutputText):
+            if has_searched and run.spec.output_tool:
+                # What a model says before a provider's tool runs, such as "I will search.", is not part of the JSON.
+                texts.clear()
+            texts.append(item.content)
+            has_searched = False
+    return "".join(texts)
 
 
 def from_text(run: Run, text: str) -> Answer | None:

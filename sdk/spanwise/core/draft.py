@@ -44,7 +44,7 @@ class Draft:
         self.texts: deque[_Part] = deque()
         self.calls: deque[_Part] = deque()
         self._by_given_id: dict[str, _Part] = {}
-        self._text_so_far: PartialReader | None = None
+        self._answer_reader: PartialReader | None = None
 
     def _begin(self, item_type: str, now: int) -> _Part:
         span = self._run.span.messages.start(item_type, "model", self._model_span, now)
@@ -75,9 +75,10 @@ class Draft:
         return PartialReader(is_wrapped=output_tool.is_wrapped) if self._emits and output_tool else None
 
     def _text_reader(self) -> PartialReader | None:
-        """One for all of the response's text, which a provider may split into several items."""
-        self._text_so_far = self._text_so_far or self._new_reader()
-        return self._text_so_far
+        """A provider may split the JSON over several text items, and put one with words of its own before them."""
+        if not (self._answer_reader and self._answer_reader.has_found_json):
+            self._answer_reader = self._new_reader()
+        return self._answer_reader
 
     def _emit(self, event: Event | None) -> None:
         if event is not None:

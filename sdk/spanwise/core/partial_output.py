@@ -16,6 +16,7 @@ class PartialReader:
         self._pieces: list[str] = []
         self._length = self._length_read = 0
         self._last: Any = {}
+        self.has_found_json = False
 
     def add(self, piece: str) -> PartialOutput | None:
         self._pieces.append(piece)
@@ -33,6 +34,7 @@ class PartialReader:
         opening = _OPENING.match(text)
         if opening is None:
             return None
+        self.has_found_json = True
         try:
             value = from_json(text[opening.end() :], allow_partial="trailing-strings")
         except ValueError:
