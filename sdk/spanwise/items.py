@@ -308,11 +308,15 @@ def load_history(text: str | bytes) -> list[Item]:
 
 
 def trailing_inputs(items: Sequence[Item]) -> list[Item]:
-    """The message that these items end with, if any."""
+    """The user's message that these items end with, if any."""
     position = len(items)
-    while position and isinstance(items[position - 1], InputItem):
+    while position and _is_from_user(items[position - 1]):
         position -= 1
     return list(items[position:])
+
+
+def _is_from_user(item: Item) -> bool:
+    return not item.sends_back if isinstance(item, InputText) else isinstance(item, InputFile)
 
 
 def visible_from(items: Sequence[Item]) -> int:

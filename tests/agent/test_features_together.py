@@ -1,5 +1,7 @@
 """Handoffs, validators, tool choice and providers' tools, where they meet streams, stores, crashes and each other."""
 
+import asyncio
+import itertools
 import json
 
 import pytest
@@ -8,14 +10,20 @@ from pydantic import BaseModel
 from spanwise import (
     Agent,
     AgentConfig,
+    AgentError,
+    Budget,
+    BudgetError,
     Citation,
     Conversation,
     InputText,
+    MemoryStore,
     MiddlewareError,
+    ModelFailure,
     ModelOutput,
     OutputText,
     ProviderToolResult,
     ProviderToolUse,
+    ToolError,
     add_stream_item,
     items_to_stream,
     tool,
@@ -33,7 +41,7 @@ async def look_up():
     return "found"
 
 
-@tool(needs_approval=True)
+@tool(needs_approval=True, idempotent=True)
 async def pay():
     return "paid"
 
@@ -99,6 +107,38 @@ async def test_a_runs_tool_choice_may_name_the_specialists_tool_but_not_one_that
     assert [request.tool_choice for request in model.requests] == [None, "look_up", None]
     with pytest.raises(ValueError, match="can be: transfer_to_billing, look_up, required, none"):
         await triage.run(history, config=AgentConfig(tool_choice="lookup"))
+
+
+async def test_an_errors_history_goes_on_with_a_forced_tool_still_to_call_but_does_not_force_it_twice():
+    def validate(ctx, output):
+        if output == "Wrong.":
+            raise ToolError("It is wrong.")
+
+    model = ScriptedModel([ModelFailure("auth"), call("look_up"), "Wrong.", ModelFailure("auth"), "Right."])
+    billing = Agent(model, name="billing", tools=[look_up], config=AgentConfig(tool_choice="look_up"))
+    triage = Agent(always(call("transfer_to_billing")), handoffs=[billing], validate=validate)
+    history = [InputText("Go.")]
+    for _ in range(2):
+        with pytest.raises(AgentError) as raised:
+            await triage.run(history)
+        history = raised.value.history
+    assert (await triage.run(history)).output == "Right."
+    assert [request.tool_choice for request in model.requests] == ["look_up", "look_up", None, None, None]
+
+
+async def test_a_specialist_that_cannot_take_over_fails_the_run_with_its_history():
+    billing = Agent(ScriptedModel(), name="billing", instructions=lambda ctx: 1 / 0)
+    triage = Agent(always([call("look_up"), call("transfer_to_billing")]), tools=[look_up], handoffs=[billing])
+    with pytest.raises(AgentError, match="billing could not take over: ZeroDivisionError") as raised:
+        await triage.run("Go.")
+    assert results(raised.value.history)[0] == "found"
+
+
+async def test_missing_deps_of_a_specialist_or_a_sub_agent_are_an_error_when_the_run_starts():
+    billing = Agent(ScriptedModel(), name="billing", deps_type=dict)
+    for options in ({"handoffs": [billing]}, {"tools": [billing.as_tool()]}):
+        with pytest.raises(TypeError, match="billing needs deps=, of the type dict"):
+            await Agent(ScriptedModel(), **options).run("Go.")
 
 
 async def rebuilt_from_events(agent, history, **options):
@@ -176,3 +216,116 @@ async def test_words_before_a_search_are_not_part_of_a_structured_answer(pauses)
     parts = [event.output for event in await collect(stream) if event.type == "partial_output"]
     assert stream.result.output == River(name="Douro", km=897) and stream.result.citations == [SOURCE]
     assert {"name": "Douro"} in parts and parts[-1] == {"name": "Douro", "km": 897}
+
+
+class Brief(BaseModel):
+    river: str
+
+
+class Office:
+    """triage hands off to a writer, who asks a sub-agent, which hands off too. It uses every feature at once.
+
+    Each model answers from the request alone, so `requests` is the same however often the run is interrupted.
+    """
+
+    def __init__(self, *middleware):
+        self.requests = set()
+        checker = self.agent("checker", self.check, tools=[pay], config=AgentConfig(tool_choice="pay"))
+        scout = self.agent("scout", lambda _: call("transfer_to_checker"), output=int, handoffs=[checker])
+        hidden = tool(name="hidden", enabled=lambda ctx: False)(lambda: "ran")
+        writer = self.agent(
+            "writer",
+            self.write,
+            tools=[scout.as_tool(parameters=Brief), look_up, hidden, web_search()],
+            config=AgentConfig(tool_choice="scout"),
+        )
+        self.triage = self.agent(
+            "triage",
+            lambda _: [call("look_up"), call("transfer_to_writer")],
+            tools=[look_up],
+            output=River,
+            validate=self.validate,
+            handoffs=[writer],
+            middleware=middleware,
+        )
+
+    def agent(self, name, answer, **options):
+        def note_and_answer(request):
+            seen = tuple((item.type, item.content) for item in request.messages)
+            self.requests.add((name, request.tool_choice, tuple(tool.name for tool in request.tools), seen))
+            return answer(request)
+
+        return Agent([always(ModelFailure("auth")), ScriptedModel(note_and_answer)], name=name, **options)
+
+    def check(self, request):
+        return call("pay") if request.tool_choice else "897"
+
+    def write(self, request):
+        last = request.messages[-1].content
+        if request.tool_choice:
+            return [call("scout", river="Douro"), call("look_up")]
+        if last == "found":
+            return "It is the Douro."
+        if last.startswith("That answer is not valid"):
+            return '{"name": "Douro", "km": 1}'
+        return call("final_output", name="Douro", km=897)
+
+    def validate(self, ctx, river):
+        if river.km < 100:
+            raise ToolError("It is longer.")
+
+    async def finish(self, conversations, **options):
+        """Run the job, or go on with it, and approve whatever waits."""
+        while True:
+            waiting = (await conversations.pending("c")).get("c", ())
+            approvals = {call.tool_use_id: True for call in waiting}
+            result = await self.triage.run("Go.", approvals=approvals, **JOB, **options)
+            if not result.pending:
+                return result
+
+
+def summary(result):
+    return result.output, result.agent, result.turns, [(item.type, item.content) for item in result.history]
+
+
+@pytest.mark.parametrize("lands", [False, True])
+async def test_all_features_at_once_survive_a_crash_at_every_write(lands):
+    whole = Office(conversations := Conversation(undisturbed := Mortal()))
+    expected = await whole.finish(conversations)
+    assert (expected.output, expected.agent, expected.turns) == (River(name="Douro", km=897), "writer", 5)
+    for dies_at in range(1, undisturbed.changes + 1):
+        store = Mortal()
+        store.dies_at, store.lands = dies_at, lands
+        office = Office(conversations := Conversation(store))
+        with pytest.raises(MiddlewareError):
+            await office.finish(conversations)
+        store.dead = False
+        assert summary(await office.finish(conversations)) == summary(expected), dies_at
+        assert office.requests == whole.requests, dies_at
+
+
+async def test_all_features_at_once_go_on_after_a_cancel_at_any_moment():
+    whole = Office(conversations := Conversation(MemoryStore()))
+    expected = await whole.finish(conversations)
+    for pauses in itertools.count(1, 2):
+        office = Office(conversations := Conversation(MemoryStore()))
+        task = asyncio.create_task(office.finish(conversations))
+        for _ in range(pauses):
+            await asyncio.sleep(0)
+        if not task.cancel():
+            break
+        await asyncio.wait([task])
+        assert summary(await office.finish(conversations)) == summary(expected), pauses
+        assert office.requests == whole.requests, pauses
+    assert pauses > 20
+
+
+async def test_all_features_at_once_go_on_after_a_spent_budget_at_every_call():
+    whole = Office(conversations := Conversation(MemoryStore()))
+    expected = await whole.finish(conversations)
+    for allowed in range(1, (await conversations.progress("c", "r")).model_calls):
+        office = Office(conversations := Conversation(MemoryStore()))
+        with pytest.raises(BudgetError):
+            await office.finish(conversations, budget=Budget(model_calls=allowed))
+        assert summary(await office.finish(conversations)) == summary(expected), allowed
+        assert office.requests == whole.requests, allowed

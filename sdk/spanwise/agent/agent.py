@@ -12,7 +12,7 @@ from spanwise.agent.nesting import sub_agent_tool
 from spanwise.agent.options import Input, Models, RunOptions, read_input, read_models, read_options
 from spanwise.agent.override import Place, overridden, overriding
 from spanwise.agent.stream import RunStream
-from spanwise.agent.toolkit import ToolLike, allows_none, check_deps, sort_tools
+from spanwise.agent.toolkit import ToolLike, check_deps, check_works_without_deps, sort_tools
 from spanwise.core.config import AgentConfig
 from spanwise.core.hooks import hook_table
 from spanwise.core.lifecycle import execute
@@ -278,23 +278,33 @@ class Agent(Generic[Output, Needs]):
 
     def _new_run(self, input: Input, deps: Any, options: RunOptions) -> Run:
         chosen = read_options(deps, options)
-        if deps is None and not allows_none(self.deps_type):
-            type_name = getattr(self.deps_type, "__name__", self.deps_type)
-            raise TypeError(f"{self.name} needs deps=, of the type {type_name}.")
         changes: dict[str, Any] = {}
         if (model := options.get("model")) is not None:
             changes["models"] = read_models(model)
         if (config := options.get("config")) is not None:
             changes["config"] = config
-        spec = self._spec(enclosing_scope(), changes)
-        if sub_agents := _sub_agent_specs(spec, self):
-            spec = replace(spec, sub_agents=sub_agents)
+        spec = self._with_sub_agents(self._spec(enclosing_scope(), changes))
+        if deps is None:
+            for reachable in spec.reachable():
+                check_works_without_deps(reachable.name, reachable.deps_type)
         return Run(spec, chosen, read_input(input))
 
     def reachable_specs(self) -> list[Spec]:
         """What this agent runs on, and then what each agent does that it can hand off to or call."""
-        spec = self._spec(None)
-        return [spec, *spec.team.values(), *_sub_agent_specs(spec, self)]
+        return self._with_sub_agents(self._spec(None)).reachable()
+
+    def _with_sub_agents(self, first: Spec) -> Spec:
+        """This agent's spec, with those of the sub-agents that its run can reach, at any depth."""
+        sub_agents: list[Spec] = []
+        unvisited, seen = [first, *first.team.values()], {self}
+        while unvisited:
+            for tool in unvisited.pop(0).tools:
+                if tool.agent is not None and tool.agent not in seen:
+                    seen.add(tool.agent)
+                    found = tool.agent._spec(None).reachable()
+                    sub_agents += found
+                    unvisited += found
+        return replace(first, sub_agents=sub_agents) if sub_agents else first
 
     def _spec(self, scope: Scope | None, changes: dict[str, Any] | None = None) -> Spec:
         """For a run that this agent begins. `changes` are the run's own settings, which its whole team gets."""
@@ -331,6 +341,7 @@ class Agent(Generic[Output, Needs]):
             retry_strategy=self.retry_strategy,
             hooks=self._hooks,
             config=self.config,
+            deps_type=self.deps_type,
         )
 
     def _targets(self) -> "Sequence[Agent[Any]]":
@@ -355,16 +366,3 @@ class Agent(Generic[Output, Needs]):
                     )
         del by_name[self.name]
         return by_name
-
-
-def _sub_agent_specs(first: Spec, agent: Agent[Any]) -> list[Spec]:
-    """The specs of the sub-agents that a run of `agent` can reach, at any depth."""
-    team = [first, *first.team.values()]
-    found, seen = list(team), {agent}
-    for spec in found:  # It grows as we go.
-        for tool in spec.tools:
-            if tool.agent is not None and tool.agent not in seen:
-                seen.add(tool.agent)
-                nested = tool.agent._spec(None)
-                found += [nested, *nested.team.values()]
-    return found[len(team) :]

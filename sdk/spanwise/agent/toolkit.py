@@ -43,8 +43,9 @@ def sort_tools(given: Iterable[Any]) -> Toolkit:
     return kit
 
 
-def allows_none(deps_type: Any) -> bool:
-    return deps_type in (None, Any, object, NoneType) or NoneType in get_args(deps_type)
+def check_works_without_deps(agent_name: str, deps_type: Any) -> None:
+    if deps_type not in (None, Any, object, NoneType) and NoneType not in get_args(deps_type):
+        raise TypeError(f"{agent_name} needs deps=, of the type {getattr(deps_type, '__name__', deps_type)}.")
 
 
 def check_deps(agent_name: str, deps_type: Any, user: str, wanted: Any) -> None:

@@ -156,6 +156,11 @@ class History(MutableSequence[Item]):
         positions = last_response(self._items)
         return self._items[positions.start : positions.stop]
 
+    def last_handoff(self) -> str | None:
+        """The agent to which the latest response handed the conversation, if it did."""
+        items = self.last_response() if self.has_handoff else ()
+        return next((call.handed_to for call in items if isinstance(call, ToolUse) and call.handed_to), None)
+
     def latest_call(self, call_id: str) -> ToolUse | None:
         """The call with this id, open or not, in the latest response that made calls."""
         position = self._open_turn().positions.get(call_id)

@@ -114,7 +114,7 @@ class _Lifecycle:
         if (ending := run.progress.ending) and not run.options.approvals:
             run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
             return answers.stored_answer(run, ending)
-        for reachable in (spec, *spec.team.values(), *spec.sub_agents):
+        for reachable in spec.reachable():
             await prepare_models(run, reachable, reachable.models)
         try:
             await go_on_duty(run, recorded_agent(run))

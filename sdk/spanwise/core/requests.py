@@ -49,8 +49,9 @@ async def build_request(run: Run, without: Mapping[str, str]) -> ModelRequest:
 
 def _tool_choice(run: Run, shown: Sequence[ToolDef]) -> str | None:
     """A forced choice holds for an agent's first turn, or the model could never answer."""
-    choice, progress = run.spec.config.tool_choice, run.progress
-    if not shown or (choice != "none" and not progress.unanswered and progress.reason != "handoff"):
+    choice = run.spec.config.tool_choice
+    is_first_turn = run.progress.unanswered or run.history.last_handoff() == run.spec.name
+    if not shown or (choice != "none" and not is_first_turn):
         return None
     # A tool that is disabled or hidden cannot be forced.
     return choice if choice in ("none", "required", *(tool.name for tool in shown)) else None

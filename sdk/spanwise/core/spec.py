@@ -56,6 +56,7 @@ class Spec:
     retry_strategy: RetryStrategy
     hooks: HookTable
     config: AgentConfig
+    deps_type: Any
     # By name, the agents to which the conversation can be handed, directly or not.
     team: Mapping[str, "Spec"] = field(default_factory=dict)
     # Those at any depth. Their keys and prices are checked when the run starts.
@@ -67,3 +68,7 @@ class Spec:
     waits: bool = True
     # For an override to recognise its own runs when others nest in them.
     marks: Mapping[object, Any] = field(default_factory=dict)
+
+    def reachable(self) -> "list[Spec]":
+        """This agent, its team and its sub-agents."""
+        return [self, *self.team.values(), *self.sub_agents]

@@ -2,6 +2,7 @@
 
 from spanwise.core.run import Run
 from spanwise.core.toolbox import Toolbox, check_tool_choice
+from spanwise.errors import AgentError, ScriptError
 from spanwise.events import Handoff
 from spanwise.items import ToolUse, encodable
 from spanwise.threads import resolved
@@ -41,10 +42,16 @@ async def go_on_duty(run: Run, name: str) -> None:
 
 
 async def follow_handoff(run: Run) -> None:
-    """Call it when a turn's calls are settled."""
-    calls = (item for item in run.history.last_response() if isinstance(item, ToolUse))
-    name = next((call.handed_to for call in calls if call.handed_to), run.spec.name)
-    if name != run.spec.name and (name == run.first_spec.name or name in run.first_spec.team):
-        run.events.emit(Handoff(run.spec.name, name))
-        run.progress.reason, run.progress.tools_withdrawn = "handoff", False
+    """Change the agent on duty, if the turn that has just been settled asked for that."""
+    name, first = run.history.last_handoff(), run.first_spec
+    if name is None or name == run.spec.name or not (name == first.name or name in first.team):
+        return
+    run.events.emit(Handoff(run.spec.name, name))
+    run.progress.reason, run.progress.tools_withdrawn = "handoff", False
+    try:
         await go_on_duty(run, name)
+    except (AgentError, ScriptError):
+        raise
+    except Exception as error:
+        # Tools may have run by now, so the caller needs an error that carries the history.
+        raise AgentError(f"{name} could not take over: {error!r}") from error

@@ -77,8 +77,7 @@ class _Turn:
         config = run.spec.config
         limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
         self.places = None if limit is None else asyncio.Semaphore(limit)
-        made = run.history.last_response() if run.history.has_handoff else ()
-        self.handed_to = next((call.handed_to for call in made if isinstance(call, ToolUse) and call.handed_to), None)
+        self.handed_to = run.history.last_handoff()
 
     def hand_off(self, agent: str) -> str | CallFailure:
         """The first handoff of a turn stands."""
