@@ -20,7 +20,7 @@ _EARLIER_FOLDER = ".earlier"
 
 def check_name(name: object) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.+=-]{0,99}", name)):
-        raise ValueError(f"name is a folder's, so it must be letters, digits, '_', '.' and '-', not {name!r:.120}.")
+        raise ValueError(f"name becomes a folder, so it must be letters, digits, '_', '.' and '-', not {name!r:.120}.")
 
 
 def has_runs(folder: Path) -> bool:
@@ -29,7 +29,10 @@ def has_runs(folder: Path) -> bool:
 
 @contextmanager
 def claimed(folder: Path, version: dict[str, str], *, resume: bool) -> Iterator[Path | None]:
-    """Hold the folder for this version, a digest of each part. Yields where earlier results were moved, or None."""
+    """Lock the folder, and make it ready for this version. Yields where earlier results were moved, or None.
+
+    `version` has a digest of each part, such as the instructions or the cases.
+    """
     prepare_folder(folder.parent)
     lock = FileLock(folder.parent / f".{folder.name}.lock", thread_local=False)
     try:

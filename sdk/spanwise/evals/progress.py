@@ -16,7 +16,7 @@ _REDRAW_SECONDS = 0.1
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[Result], None]]:
-    """On standard error, if that is a terminal. Yields the function that counts a run."""
+    """Draw a bar on standard error, if that is a terminal. Yields the function that counts a finished run."""
     counts = {"failed": 0, "not scored": 0}
     undrawn, drawn_at = 0, 0.0
     # A line that wraps cannot be redrawn, so the bar leaves room for the rest of it.

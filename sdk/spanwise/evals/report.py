@@ -90,14 +90,17 @@ class Report:
         for name, minimum in minimums.items():
             mean, missing = self.means[name], self.not_scored[name]
             faults = [f"is not scored in {missing:,} of {len(self.results):,} runs"] if missing else []
+            # Written with `not`, so that a minimum of NaN fails.
             if mean is not None and not mean >= minimum - _ROUNDING:
                 faults.insert(0, f"is {mean:.4g}, below {minimum:g}")
             if faults:
-                problems += [f"{name} {', and '.join(faults)}. See:", f"  {self._command(f'-score:{name}>={minimum}')}"]
+                command = self._command(f"-score:{name}>={minimum}")
+                problems.append(f"{name} {', and '.join(faults)}. See:\n  {command}")
         if problems:
             raise AssertionError("\n".join([*problems, "", str(self)]))
 
     def _command(self, term: str | None = None) -> str:
+        """The command that opens these runs, or those of them that pass one more filter term."""
         where = " ".join(filter(None, (self.where, term)))
         return shlex.join(["agent-trace", *self.paths, *(["--where", where] if where else [])])
 
@@ -113,11 +116,11 @@ class Report:
         width = max(map(len, self.scorers))
         for name, mean in self.means.items():
             missing = f"  {self.not_scored[name]:,} not scored" if self.not_scored[name] else ""
-            yield f"  {name:{width}}  {'    -' if mean is None else f'{mean:.3f}'}{missing}"
+            shown = "    -" if mean is None else f"{mean:.3f}"
+            yield f"  {name:{width}}  {shown}{missing}"
         for who, usage in (("Runs", self.usage), ("Scorers", self.scorer_usage)):
             if usage.tokens is not None:
-                cost = "" if usage.spent is None else f", {'~' * (usage.estimated_cost is not None)}${usage.spent:.4f}"
-                yield f"{who} used {usage.tokens:,} tokens{cost}"
+                yield f"{who} used {_tokens_and_cost(usage)}"
         yield from _causes("Failed", (result.error or "" for result in self.results if result.status == "failed"))
         for name in self.scorers:
             causes = (result.not_scored[name] for result in self.results if name in result.not_scored)
@@ -129,11 +132,19 @@ class Report:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _tokens_and_cost(usage: Usage) -> str:
+    if usage.spent is None:
+        return f"{usage.tokens:,} tokens"
+    about = "" if usage.estimated_cost is None else "~"
+    return f"{usage.tokens:,} tokens, {about}${usage.spent:.4f}"
 
 
 def _causes(heading: str, causes: Iterable[str]) -> Iterator[str]:
     for cause, count in Counter(causes).most_common(_LISTED_CAUSES):
+        line = " ".join(cause.split())[:200]
         # An error can quote a model, whose text must not drive the terminal.
-        shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(cause.split())[:200])
+        shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
         yield f"{heading}, {_counted(count, 'run')}: {shown}"

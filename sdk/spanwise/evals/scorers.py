@@ -34,9 +34,12 @@ class Score:
 
 
 class Scorer:
+    """A user's function, with its score's name and a digest of its code."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"A scorer must be a function of the run, and not {function!r:.80}.")
+        # A partial that was given no name of its own takes its function's.
         named = function.func if isinstance(function, partial) and not hasattr(function, "__name__") else function
         self.name: str = getattr(named, "__name__", type(named).__name__)
         if self.name == "<lambda>":
@@ -47,14 +50,18 @@ class Scorer:
         self._case_parameter = _case_parameter(function, self.name)
 
     async def __call__(self, run: Run, case: Case) -> Score:
-        call = partial(self._function, run, **({self._case_parameter: case} if self._case_parameter else {}))
-        # A sync scorer that blocked the loop would lengthen the runs beside it.
-        returned = await resolved(call() if inspect.iscoroutinefunction(self._function) else await run_in_thread(call))
+        keywords = {self._case_parameter: case} if self._case_parameter else {}
+        call = partial(self._function, run, **keywords)
+        if inspect.iscoroutinefunction(self._function):
+            returned = await call()
+        else:
+            # In a thread, since blocking the loop would lengthen the runs beside it. It may still return an awaitable.
+            returned = await resolved(await run_in_thread(call))
         return returned if isinstance(returned, Score) else Score(returned)
 
 
 def _case_parameter(function: Callable[..., Any], name: str) -> str | None:
-    """The one called `case`, or else a second one that has no default."""
+    """The parameter that takes the case: the one called `case`, or else a second one that has no default."""
     signature = inspect.signature(function)
     others = list(signature.parameters.values())[1:]
     required = [one.name for one in others if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD]

@@ -42,7 +42,10 @@ def agent_parts(agent: Agent[Any]) -> dict[str, object]:
 
 
 def _describe(value: Any, seen: dict[int, Any]) -> object:
-    """Plain data that is the same in every process. `seen` keeps its objects alive, so that their ids stay theirs."""
+    """The value as plain data that is the same in every process.
+
+    `seen` ends cycles. It keeps the objects alive, because it is keyed by their `id()`.
+    """
     if isinstance(value, _SCALARS):
         return repr(value)
     if isinstance(value, Mapping):
@@ -62,6 +65,7 @@ def _describe(value: Any, seen: dict[int, Any]) -> object:
 
 
 def _parts(value: Any) -> object:
+    """The pieces of an object that decide how it behaves."""
     if isinstance(value, Agent):
         return agent_parts(value)
     if isinstance(value, CodeType):
@@ -73,20 +77,22 @@ def _parts(value: Any) -> object:
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, type):
-        return value.__name__, None if _is_library(value.__module__) else (value.__bases__, _constants(_fields(value)))
+        if _is_library(value.__module__):
+            return value.__name__, None
+        return value.__name__, (value.__bases__, _constants(_fields(value)))
     if isinstance(value, McpTools):
         return repr(value)
     if _is_model(value):
         options = getattr(getattr(value, "_route", None), "options", None)
         return value.provider, value.name, getattr(value, "server", None), options
-    # A dataclass or a pydantic model is a value. Of other objects, only what looks like a setting counts.
     if dataclasses.is_dataclass(type(value)):
         return type(value), [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    # Such as a compiled pattern or a date. An address would differ in each process.
+    # Such as a compiled pattern or a date, unless its repr has an address, which differs in each process.
     if not hasattr(value, "__dict__") and "0x" not in repr(value):
         return repr(value)
-    fields = list(_fields(value))
-    return type(value), fields if hasattr(type(value), "model_dump") else _constants(fields)
+    # A pydantic model is a value, as a dataclass is. Of other objects, only what looks like a setting counts.
+    is_pydantic = hasattr(type(value), "model_dump")
+    return type(value), list(_fields(value)) if is_pydantic else _constants(_fields(value))
 
 
 def _is_model(value: Any) -> bool:
@@ -95,13 +101,14 @@ def _is_model(value: Any) -> bool:
 
 
 def _fields(owner: Any) -> Iterator[tuple[str, Any]]:
+    """Its public attributes, and all its methods."""
     for name, value in getattr(owner, "__dict__", {}).items():
         if inspect.isroutine(value) or not name.startswith("_"):
-            yield name, getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
+            yield name, value.__func__ if isinstance(value, staticmethod | classmethod) else value
 
 
 def _constants(named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Without what a run may change, such as a cache or a client. A name in capitals is taken at its word."""
+    """Leaves out what a run may change, such as a cache or a client. A name in capitals counts as a constant."""
     return [(name, value) for name, value in named if name.isupper() or _is_constant(value)]
 
 
@@ -116,7 +123,8 @@ def _names_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
     instructions = list(_instructions(code))
     assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if name not in assigned and cell != CellType():
+        is_empty = cell == CellType()
+        if name not in assigned and not is_empty:
             yield name, cell.cell_contents
     if _is_library(function.__globals__.get("__name__", "")):
         return

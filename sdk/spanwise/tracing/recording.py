@@ -23,7 +23,7 @@ from spanwise.tracing.span import Span
 
 _RESOURCE = Resource({"service.name": "spanwise-eval"})
 _SCOPE = InstrumentationScope(SCOPE)
-# Recorded but not sampled, so that other libraries and services export no spans of their own under these.
+# Recorded but not sampled, so that other libraries and services export no child spans of their own.
 _SAMPLER = sampling.StaticSampler(sampling.Decision.RECORD_ONLY)
 # The application's limits are meant for its backend, and here would cut the answers that scorers read.
 _NO_LIMITS = SpanLimits(*[SpanLimits.UNSET] * 8)
@@ -46,7 +46,7 @@ class Recording(SpanProcessor):
         self._spans: list[ReadableSpan] = []
         self._scores: list[ReadableSpan] = []
         self._is_closed = False
-        # Made with no provider, which would obey OTEL_SDK_DISABLED.
+        # The tracer is made directly, because a provider would obey OTEL_SDK_DISABLED.
         arguments: Any = (_SAMPLER, _RESOURCE, self, _UnseededIds(), None, _NO_LIMITS, _SCOPE)
         self._diversion = Diversion(Tracer(*arguments), self._keep_score)
 
