@@ -20,7 +20,7 @@ def deleted_bytes_held():
 @pytest.mark.parametrize("in_place", [0, 2**30])
 def test_disk_and_traces_are_given_up_with_their_files(in_place, tmp_path, monkeypatch):
     size = len(trip().score("helpful", 1).lines())
-    monkeypatch.setattr(files, "_IN_PLACE", in_place)
+    monkeypatch.setattr(files, "_IN_PLACE_BYTES", in_place)
     monkeypatch.setattr(storage, "_SPOOL_FILE_SIZE", size)
     loader, held_before = Loader([str(tmp_path)]), deleted_bytes_held()
     for number in range(30):

@@ -53,7 +53,7 @@ def test_every_spelling_reads_like_the_clean_file(spelling, chunk, in_place, sav
     recording = trip()
     clean = run("export", save(recording), "--format", "markdown")
     monkeypatch.setattr(files, "CHUNK", chunk)
-    monkeypatch.setattr(files, "_IN_PLACE", 0 if in_place else 2**30)
+    monkeypatch.setattr(files, "_IN_PLACE_BYTES", 0 if in_place else 2**30)
     assert run("export", save(SPELLINGS[spelling](recording)), "--format", "markdown").output == clean.output
 
 

@@ -171,7 +171,7 @@ async def test_a_refused_file_does_not_keep_the_others_out(tmp_path):
 
 
 async def test_a_large_file_overwritten_in_place_says_so(save, monkeypatch):
-    monkeypatch.setattr(files, "_IN_PLACE", 0)
+    monkeypatch.setattr(files, "_IN_PLACE_BYTES", 0)
     path = save(json.dumps(request(greeting().spans + greeting(at=1, name="other").spans)))
     async with viewing(path) as viewer:
         await viewer.shows("greeter", "other")

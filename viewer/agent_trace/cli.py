@@ -275,7 +275,8 @@ def tree(as_json: bool, messages: bool, wrappers: bool, ids: bool, **options: An
         return
     hidden = {kind for kind, shown in ((Kind.MESSAGE, messages), (Kind.WRAPPER, wrappers)) if not shown}
     for number, each in enumerate(trees):
-        _print([""] * bool(number))
+        if number:
+            _print([""])
         _print(plain.tree_lines(each, hidden, ids))
 
 
@@ -307,7 +308,9 @@ def diff(before: str, after: str, as_json: bool) -> None:
     stores: dict[str, Store] = {}
     trees = []
     for name in (before, after):
-        path, _, wanted = name.rpartition("@") if "@" in name and not os.path.exists(name) else (name, "", "")
+        path, wanted = name, ""
+        if "@" in name and not os.path.exists(name):
+            path, _, wanted = name.rpartition("@")
         stores[path] = stores.get(path) or _load(_loader([path or DEFAULT_DIRECTORY]))
         trees.append(Tree(_only(stores[path].select(wanted or None), f"{path}@ID or {path}@last")))
     compared = Diff(*trees)
@@ -326,7 +329,9 @@ def compare(before: str, after: str, as_json: bool) -> None:
     """
     compared = Comparison(*(RunSet(path, _load(_loader([path])).select(None)) for path in (before, after)))
     _print([text.to_json(comparisons.document(compared))] if as_json else comparisons.lines(compared))
-    sys.exit(1 if compared.worse else 2 if compared.gaps else 0)
+    if compared.worse:
+        sys.exit(1)
+    sys.exit(2 if compared.gaps else 0)
 
 
 @main.command()

@@ -15,7 +15,7 @@ _STILL_RUNNING = 5 * SECOND
 
 
 class Node(Struct, eq=False):
-    """It starts with its span's kind, label, times and usage, which the spans around it may correct."""
+    """Its kind, label, times and usage begin as its span's, and may be corrected from the spans around it."""
 
     span: Span
     kind: Kind
@@ -30,12 +30,12 @@ class Node(Struct, eq=False):
     agent_name: str = ""  # the agent that this span is or works for; after a handoff, the one that took over
     twin: Node | None = None  # another span that recorded the same model call
     gap: Gap | None = None
-    order: int = -1
+    order: int = -1  # its position in `Tree.nodes`
     own: Usage = NO_USAGE  # counted on this span and no other
     # A brief tree leaves the rest unset.
     direct: Usage = NO_USAGE  # for an agent, that of all its spans but not its sub-agents'; otherwise `own`
     total: Usage = NO_USAGE  # that of the whole subtree
-    size: int = 1
+    size: int = 1  # how many nodes its subtree has
     parallel: bool = False
     reason: str = ""
     turn: int = 0
@@ -65,7 +65,9 @@ class Node(Struct, eq=False):
     def status(self) -> str:
         if self.unfinished:
             return "running" if time.time_ns() - self.span.last_written < _STILL_RUNNING else "unfinished"
-        return "error" if self.span.failed else "cancelled" if self.span.facts.cancelled else "ok"
+        if self.span.failed:
+            return "error"
+        return "cancelled" if self.span.facts.cancelled else "ok"
 
     def make_wrapper(self) -> None:
         self.kind, self.label = Kind.WRAPPER, self.span.facts.name

@@ -1,4 +1,4 @@
-"""A span twice over: the small `Span` kept in memory, and the whole `SpanData` read back on demand."""
+"""The two forms of a span: the small `Span` kept in memory, and the whole `SpanData` read back on demand."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ STATUS_ERROR = 2
 SECOND = 1_000_000_000
 # How deeply a value may nest. What walks values is recursive, and this keeps it well within the stack.
 MAX_DEPTH = 100
+# How many of the low bits of `Span.extent` hold the size.
 SIZE_BITS = 32
 
 
@@ -129,7 +130,9 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 def _plus(left: Any, right: Any) -> Any:
-    return right if left is None else left if right is None else left + right
+    if left is None:
+        return right
+    return left if right is None else left + right
 
 
 NO_USAGE = Usage()
@@ -190,7 +193,7 @@ class Origin(Protocol):
     @property
     def resource(self) -> Attributes: ...
 
-    def raw(self, place: Span | Log) -> bytes: ...
+    def raw(self, record: Span | Log) -> bytes: ...
 
     def read(self, span: Span) -> SpanData: ...
 
@@ -214,7 +217,7 @@ class Span(Struct, gc=False):
 
     @property
     def size(self) -> int:
-        return self.extent & (1 << SIZE_BITS) - 1
+        return self.extent & ((1 << SIZE_BITS) - 1)
 
     @property
     def last_written(self) -> int:
@@ -256,7 +259,8 @@ class Trace:
         """That of the earliest span to name one, since some SDKs give each sub-agent a conversation of its own."""
         return self.conversations[0] if self.conversations else ""
 
-    def join(self, conversation: str, start: int) -> None:
+    def add_conversation(self, conversation: str, start: int) -> None:
+        """Note that a span which began at `start` names this conversation."""
         if not self.conversations or start < self._conversation_start:
             self._conversation_start = start
             self.conversations = tuple(dict.fromkeys((conversation, *self.conversations)))
@@ -276,9 +280,11 @@ class Trace:
 
 def read_logs(logs: Sequence[Log]) -> list[LogData]:
     """Oldest first. A record that came again in another request counts once; equal records in one request all count."""
-    batches: dict[str, object] = {}
+    first_batches: dict[str, object] = {}
     found = []
     for log in logs:
-        if (data := log.origin.read_log(log)) and batches.setdefault(repr(data), log.batch) is log.batch:
-            found.append(data)
+        if data := log.origin.read_log(log):
+            first_batch = first_batches.setdefault(repr(data), log.batch)
+            if first_batch is log.batch:
+                found.append(data)
     return sorted(found, key=attrgetter("event.time"))

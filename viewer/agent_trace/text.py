@@ -43,9 +43,18 @@ def parsed(value: Any) -> Any:
     return value
 
 
+def parsed_any(value: Any) -> Any:
+    """Like `parsed`, but also for a string, a number or a flag in JSON."""
+    match parsed(f"[{value}]") if isinstance(value, str) else None:
+        case [only]:
+            return only
+    return value
+
+
 def parsed_python(value: Any) -> Any:
     """Like `parsed`, but also for a dict or a list as Python prints it."""
-    if (document := parsed(value)) is not value or not isinstance(value, str) or value[:1] not in ("{", "["):
+    document = parsed(value)
+    if document is not value or not isinstance(value, str) or value[:1] not in ("{", "["):
         return document
     try:
         return parsed(json.dumps(ast.literal_eval(value), default=repr))
@@ -109,7 +118,9 @@ def cost(usage: Usage) -> str:
     if usage.estimated_cost is None:
         return dollars(usage.cost)
     shown = dollars(usage.spent)
-    return "~$" + f"{usage.spent:.5f}".lstrip("0") if shown.startswith("<") else f"~{shown}"
+    if shown.startswith("<"):  # "~<$.0001" would not fit the column
+        return "~$" + f"{usage.spent:.5f}".lstrip("0")
+    return f"~{shown}"
 
 
 def clock(nanoseconds: int, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -121,4 +132,5 @@ def plural(number: int, noun: str) -> str:
 
 
 def dotted(*parts: str) -> str:
+    """The parts that are not empty, with a dot between them."""
     return " · ".join(part for part in parts if part)

@@ -1,7 +1,7 @@
 """What was said in a trace: whole requests, what each turn added, and tool calls with their results."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, islice, repeat
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from agent_trace import text
 from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content
-from agent_trace.dialects.content import Exchange, ToolCall
+from agent_trace.dialects.content import CallContent, ToolCall
 from agent_trace.dialects.items import Item, canonical
 from agent_trace.dialects.sdks import spanwise
 from agent_trace.dialects.sdks.spanwise import Listing
@@ -47,23 +47,23 @@ class _Messages(Sequence[Item]):
 class Turn(Struct):
     """A model call. The first `kept` items of its request are those of the call before, with that one's response."""
 
-    exchange: Exchange
-    before: Exchange | None
+    content: CallContent
+    before: CallContent | None
     kept: int
 
     @property
     def new_items(self) -> list[Item]:
-        return list(self.exchange.request[self.kept :])
+        return list(self.content.request[self.kept :])
 
     @property
     def new_instructions(self) -> str | None:
         """None when they are unchanged, and empty when they were withdrawn."""
-        now, before = self.exchange.instructions, self.before and self.before.instructions
+        now, before = self.content.instructions, self.before and self.before.instructions
         return None if now == before else now or ""
 
     @property
     def new_tools(self) -> list[dict[str, object]] | None:
-        now, before = self.exchange.tools, self.before.tools if self.before else None
+        now, before = self.content.tools, self.before.tools if self.before else None
         return None if now == before else now or []
 
 
@@ -73,7 +73,7 @@ class Conversations:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.data = lru_cache(maxsize=32)(self._data)
-        self.exchange = lru_cache(maxsize=8)(self._exchange)
+        self.call_content = lru_cache(maxsize=8)(self._call_content)
         self.message = lru_cache(maxsize=None)(self._message)
         self.preview = lru_cache(maxsize=1024)(self._preview)
         self._listing = lru_cache(maxsize=None)(self._read_listing)
@@ -118,6 +118,7 @@ class Conversations:
         return spanwise.answered_by(self.data(agent)) or (calls[-1].agent_name if calls else agent.label)
 
     def _last_call_index(self, node: Node) -> int:
+        """Among its agent's model calls: the node's own index, or that of the last call before it. -1 if none."""
         calls = self.members(node.agent, Kind.MODEL)
         index = bisect_right(calls, node.start, key=attrgetter("start")) - 1
         while node.kind is Kind.MODEL and calls[index] is not node:
@@ -156,18 +157,20 @@ class Conversations:
         node: Node | None = call
         while wanted and node and node not in seen and (listing := self._listing(node)):
             seen.add(node)
-            own = map(messages.get, chain.from_iterable(listing.ranges))
-            parts.append(islice(own if node is call else chain(own, repeat(None)), max(wanted - listing.shared, 0)))
+            own: Iterable[Node | None] = map(messages.get, chain.from_iterable(listing.ranges))
+            if node is not call:  # padded, in case it lists fewer messages than the later request says it has
+                own = chain(own, repeat(None))
+            parts.append(islice(own, max(wanted - listing.shared, 0)))
             wanted, node = min(wanted, listing.shared), self.tree.by_id.get(listing.base_id)
         return [*repeat(None, wanted), *chain.from_iterable(reversed(parts))]
 
-    def _exchange(self, call: Node) -> Exchange:
+    def _call_content(self, call: Node) -> CallContent:
         if self._listing(call) is None:
-            own = content.exchange(self.data(call))
+            own = content.call_content(self.data(call))
             if not call.twin:
                 return own
-            other = content.exchange(self.data(call.twin))
-            return Exchange(
+            other = content.call_content(self.data(call.twin))
+            return CallContent(
                 own.instructions or other.instructions,
                 own.tools or other.tools,
                 own.request or other.request,
@@ -176,7 +179,7 @@ class Conversations:
         request = _Messages(self._request(call), self.message)
         instructions = self.holder(call, spanwise.SYSTEM_INSTRUCTIONS)
         tools = self.holder(call, spanwise.TOOL_DEFINITIONS)
-        return Exchange(
+        return CallContent(
             content.instructions(instructions) if instructions else None,
             content.tool_definitions(tools) if tools else None,
             request,
@@ -188,8 +191,8 @@ class Conversations:
 
     def turn(self, call: Node) -> Turn:
         index = self._last_call_index(call)
-        before = self.exchange(self.members(call.agent, Kind.MODEL)[index - 1]) if index else None
-        now = self.exchange(call)
+        before = self.call_content(self.members(call.agent, Kind.MODEL)[index - 1]) if index else None
+        now = self.call_content(call)
         return Turn(now, before, _shared_items(before, now.request) if before else 0)
 
     def arguments(self, tool: Node) -> str | None:
@@ -202,9 +205,8 @@ class Conversations:
         call = content.tool_call(data)
         if spanwise.was_cut(data, spanwise.TOOL_ARGUMENTS):
             messages = self.members(tool.agent, Kind.MESSAGE)
-            earlier = map(
-                messages.__getitem__, reversed(range(bisect_right(messages, tool.start, key=attrgetter("start"))))
-            )
+            count_before = bisect_right(messages, tool.start, key=attrgetter("start"))
+            earlier = (messages[index] for index in reversed(range(count_before)))
             uses = (self.message(node) for node in earlier if node.label == "tool_use")
             return next((use.content for use in uses if use and use.tool_use_id == call.tool_use_id), call.arguments)
         return call.arguments
@@ -225,26 +227,31 @@ class Conversations:
         return ToolCall(call.tool_use_id, call.arguments, result)
 
     def tools_after(self, agent: Node | None, index: int) -> list[Node]:
-        """Those that started between an agent's model call of this index and its next."""
+        """The tools that started between an agent's model call of this index and its next."""
         calls, tools = self.members(agent, Kind.MODEL), self.members(agent, Kind.TOOL)
-        bounds = [bisect_right(tools, call.start - 1, key=attrgetter("start")) for call in calls[index : index + 2]]
-        return tools[bounds[0] : bounds[1] if len(bounds) > 1 else None]
+        first = bisect_left(tools, calls[index].start, key=attrgetter("start"))
+        if index + 1 == len(calls):
+            return tools[first:]
+        return tools[first : bisect_left(tools, calls[index + 1].start, key=attrgetter("start"))]
 
     def _match_tools(self, agent: Node | None, index: int) -> dict[Node, tuple[Item, list[Item]]]:
         """Pair the tool spans after a model call with the calls that it made, and the results in the next request."""
         calls = self.members(agent, Kind.MODEL)
         following = calls[index + 1 : index + 2]
-        uses = [item for item in self.exchange(calls[index]).response if item.type == "tool_use"]
+        uses = [item for item in self.call_content(calls[index]).response if item.type == "tool_use"]
         results = [item for call in following for item in self.turn(call).new_items if item.is_result]
         matched = {}
         for tool in self.tools_after(agent, index):
             call = content.tool_call(self.data(tool))
             named = [use for use in uses if _simplified(use.name) == _simplified(tool.label)]
-            candidates = [use for use in uses if use.tool_use_id == call.tool_use_id != ""]
+            candidates = [use for use in uses if use.tool_use_id and use.tool_use_id == call.tool_use_id]
             candidates += [use for use in named if canonical(use.content) == canonical(call.arguments or "")]
             if use := next(iter(candidates or named), None):
                 uses.remove(use)
-                matched[tool] = use, [item for item in results if item.tool_use_id == use.tool_use_id != ""]
+                matched[tool] = (
+                    use,
+                    [item for item in results if use.tool_use_id and item.tool_use_id == use.tool_use_id],
+                )
         return matched
 
     def why_sent_back(self, node: Node) -> str:
@@ -284,7 +291,8 @@ def _simplified(name: str) -> str:
     return re.sub(r"\W+", "_", name.lower())
 
 
-def _shared_items(before: Exchange, request: Sequence[Item]) -> int:
+def _shared_items(before: CallContent, request: Sequence[Item]) -> int:
+    """How many items at the start of a request repeat the call before, with its response."""
     shared = 0
     if isinstance(before.request, _Messages) and isinstance(request, _Messages):
         old, new = before.request.nodes, request.nodes

@@ -17,7 +17,7 @@ from agent_trace.dialects.sdks import spanwise
 from agent_trace.nodes import Node
 from agent_trace.spans import Kind, Trace, ViewerError
 
-# The rest is the agent's own, as instructions are, or is of no use without its provider's signature, as reasoning is.
+# Not instructions, which the agent brings itself, nor reasoning, which a provider takes back only with its signature.
 _REPLAYABLE = ("input_text", "output_text", "context_summary", "tool_use", "tool_result_text")
 _NO_INPUT = "no input was recorded"
 
@@ -48,7 +48,7 @@ class Dataset:
                 ids.add(case["id"])
                 yield case
         if not ids:
-            advice = f" {HOW_TO_CAPTURE}" * (_NO_INPUT in self._left_out)
+            advice = f" {HOW_TO_CAPTURE}" if _NO_INPUT in self._left_out else ""
             raise ViewerError(f"there are no cases; {'; '.join(self.warnings)}.{advice}")
 
 
@@ -85,12 +85,17 @@ def _input(conversations: Conversations) -> str | list[dict[str, Any]]:
     if len(items) == 1:
         return items[0].content
     rows = [_row(item) for item in items]
-    # The agent that an earlier turn was handed to answered this one too.
-    for first_call in conversations.members(agent, Kind.MODEL)[:1] if is_spanwise else ():
-        handoffs = [row for row in rows if row.get("name") == f"transfer_to_{first_call.agent_name}"]
-        for row in handoffs[-1:]:
-            row["handed_to"] = first_call.agent_name
+    calls = conversations.members(agent, Kind.MODEL)
+    if is_spanwise and calls:
+        _mark_handoff(rows, calls[0].agent_name)
     return rows
+
+
+def _mark_handoff(rows: list[dict[str, Any]], active_agent: str) -> None:
+    """If an earlier turn was handed to the agent that began this run, the case must begin with that agent too."""
+    handoffs = [row for row in rows if row.get("name") == f"transfer_to_{active_agent}"]
+    if handoffs:
+        handoffs[-1]["handed_to"] = active_agent
 
 
 def _row(item: Item) -> dict[str, Any]:

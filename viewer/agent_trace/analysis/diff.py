@@ -11,7 +11,7 @@ from itertools import groupby, islice
 
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations, common_prefix
-from agent_trace.analysis.findings import where
+from agent_trace.analysis.findings import location
 from agent_trace.analysis.transcript import answer, question
 from agent_trace.analysis.tree import UNKNOWN_DIALECT, Tree
 from agent_trace.dialects.items import Item, canonical
@@ -20,6 +20,9 @@ from agent_trace.spans import Attributes, Kind
 
 _Pairs = list[tuple["Step | None", "Step | None"]]
 _Fields = dict[Node, dict[str, str]]
+MARKS = {"same": " ", "changed": "~", "removed": "-", "added": "+"}
+# What a step has if its content was recorded.
+_CONTENT_FIELDS = {Kind.MODEL: {"prompt", "answer"}, Kind.TOOL: {"arguments", "result"}}
 _MOST_LINES = 2000
 _ID = re.compile(
     r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b(?:call_|toolu_|chatcmpl-|msg_|resp_)(?=[a-z]*\d)[a-z\d]{8,}\b",
@@ -30,7 +33,10 @@ _CONTENT_KEY = re.compile("prompt|input|output|message|completion|response|resul
 
 @dataclass(eq=False)
 class Step:
-    """What an agent, a model call or a tool did, as named pieces of text. Those that were not recorded are absent."""
+    """What an agent, a model call or a tool did, as named pieces of text. Those that were not recorded are absent.
+
+    `batches` has the steps inside it. The batches are in order, but the steps within one may run in any.
+    """
 
     node: Node
     fields: dict[str, str]
@@ -59,14 +65,14 @@ class Pair:
         if not (self.before and self.after):
             return {}
         old, new = self.before.fields, self.after.fields
-        return {name: (old[name], new[name]) for name in old if old[name] != new.get(name, old[name])}
+        return {name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]}
 
     @property
     def lacks_content(self) -> bool:
         """Something that this step said or was given could not be compared."""
         if not (self.before and self.after):
             return False
-        needed = _NEEDED.get(self.before.node.kind, set())
+        needed = _CONTENT_FIELDS.get(self.before.node.kind, set())
         if self.before.node.span.failed:
             needed = needed - {"answer", "result"}
         old, new = self.before.fields.keys(), self.after.fields.keys()
@@ -74,11 +80,15 @@ class Pair:
 
     @property
     def state(self) -> str:
-        return "added" if not self.before else "removed" if not self.after else "changed" if self.changes else "same"
+        if not self.before:
+            return "added"
+        if not self.after:
+            return "removed"
+        return "changed" if self.changes else "same"
 
     @property
     def skips_inner_steps(self) -> bool:
-        """A tool gave the same result, once without its inner agents: so it is when a replay answers for it."""
+        """A tool gave the same result, once without running its inner agents, as when a replay answers for it."""
         if not (self.before and self.after) or self.changes or self.lacks_content or "result" not in self.before.fields:
             return False
         return bool(self.before.batches) != bool(self.after.batches)
@@ -88,7 +98,7 @@ class Pair:
         node = self.step.node
         turn = f", call {self.step.turn}" if node.kind is Kind.MODEL else ""
         what = f"{', '.join(self.changes)} changed" if self.changes else self.state
-        return f"{node.kind} {where(node)}{turn}: {what}"
+        return f"{node.kind} {location(node)}{turn}: {what}"
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """The changed text, each line with `field`, `same`, `removed` or `added`."""
@@ -99,10 +109,6 @@ class Pair:
         for name, (old, new) in changes.items():
             yield "field", name
             yield from _changed_lines(old, new)
-
-
-_NEEDED = {Kind.MODEL: {"prompt", "answer"}, Kind.TOOL: {"arguments", "result"}}
-MARKS = {"same": " ", "changed": "~", "removed": "-", "added": "+"}
 
 
 class Diff:
@@ -117,7 +123,7 @@ class Diff:
         self.compares_content = not self.steps_without_content and not self.is_unknown_dialect
         self.differences = [pair for pair in self.pairs if pair.state != "same"]
         # An agent's outcome follows from its steps, so it is the first divergence only when they are all alike.
-        causes = (pair for pair in self.differences if not (pair.changes and pair.step.batches) or _is_cause(pair))
+        causes = filter(_changed_by_itself, self.differences)
         self.first_divergence = next(causes, next(iter(self.differences), None))
 
     def verdict(self) -> str:
@@ -129,13 +135,14 @@ class Diff:
         return f"First divergence: {self.first_divergence.description}"
 
     def scope(self) -> str:
+        """How many steps differ, and what was not compared."""
         states = [pair.state for pair in self.differences]
         counts = (f"{states.count(state)} {state}" for state in MARKS if state in states)
         skipped = sum(pair.skips_inner_steps for pair in self.pairs)
         return text.dotted(
             *self.not_compared(),
             *counts,
-            f"{text.plural(skipped, 'tool')} answered alike without running the agents inside" * bool(skipped),
+            f"{text.plural(skipped, 'tool')} answered alike without running the agents inside" if skipped else "",
         )
 
     def not_compared(self) -> list[str]:
@@ -154,11 +161,16 @@ class Diff:
         return text.dotted(
             _change("time", old.end - old.start, new.end - new.start, text.duration),
             _change("tokens", old.usage.tokens, new.usage.tokens, lambda number: f"{number:,}"),
-            _change("cost", old.usage.spent, new.usage.spent, lambda cost: "~" * estimated + text.dollars(cost)),
+            _change(
+                "cost", old.usage.spent, new.usage.spent, lambda cost: ("~" if estimated else "") + text.dollars(cost)
+            ),
         )
 
 
-def _is_cause(pair: Pair) -> bool:
+def _changed_by_itself(pair: Pair) -> bool:
+    """False if only the outcome or result changed, of a step whose inner steps may explain that."""
+    if not (pair.changes and pair.step.batches):
+        return True
     return bool(pair.changes.keys() - {"outcome", "result"})
 
 
@@ -199,9 +211,12 @@ def _mask_fresh_ids(sides: list[Conversations], fields: list[_Fields]) -> int:
     found = [{match for value in side for match in _ID.findall(value)} for side in texts]
     given = {match for side in sides for match in _ID.findall(question(side, whole=True) or "")}
     fresh = (found[0] ^ found[1]) - given
-    for each in (each for side in fields for each in side.values()) if fresh else ():
-        for name, value in each.items():
-            each[name] = _ID.sub(lambda match: "<id>" if match[0] in fresh else match[0], value)
+    if not fresh:
+        return 0
+    for side in fields:
+        for step_fields in side.values():
+            for name, value in step_fields.items():
+                step_fields[name] = _ID.sub(lambda match: "<id>" if match[0] in fresh else match[0], value)
     return len(fresh)
 
 
@@ -227,7 +242,7 @@ def _outermost_steps(conversations: Conversations, fields: _Fields) -> list[list
 
     for node in reversed(nodes):
         steps[node] = Step(node, fields[node], turns.get(node, 0), batches(node))
-    return batches(None) + [others] * bool(others)
+    return [*batches(None), others] if others else batches(None)
 
 
 def _fields(conversations: Conversations, node: Node) -> dict[str, str]:
@@ -237,14 +252,16 @@ def _fields(conversations: Conversations, node: Node) -> dict[str, str]:
     if node.kind is Kind.MODEL:
         turn = conversations.turn(node)
         # Without content capture, some SDKs still list the messages, but empty.
-        if turn.exchange.request and (not turn.new_items or any(item.content for item in turn.new_items)):
+        if turn.content.request and (not turn.new_items or any(item.content for item in turn.new_items)):
             dropped = len(turn.before.request) - turn.kept if turn.before else 0
             fields["instructions"] = turn.new_instructions or ("" if turn.new_instructions is None else "(none)")
             fields["tools"] = "" if turn.new_tools is None else text.pretty(canonical(text.as_text(turn.new_tools)))
-            fields["prompt"] = f"({dropped} earlier items dropped)\n" * (dropped > 0) + _spoken(turn.new_items)
+            fields["prompt"] = (f"({dropped} earlier items dropped)\n" if dropped > 0 else "") + _as_lines(
+                turn.new_items
+            )
         records_all = node.span.facts.from_spanwise and "prompt" in fields
-        if records_all or any(item.content for item in turn.exchange.response):
-            fields["answer"] = _spoken(turn.exchange.response)
+        if records_all or any(item.content for item in turn.content.response):
+            fields["answer"] = _as_lines(turn.content.response)
     elif node.kind is Kind.TOOL:
         call = conversations.tool_call(node)
         if call.arguments is not None:
@@ -256,7 +273,7 @@ def _fields(conversations: Conversations, node: Node) -> dict[str, str]:
     return fields
 
 
-def _spoken(items: list[Item]) -> str:
+def _as_lines(items: list[Item]) -> str:
     lines: list[str] = []
     for are_results, run in groupby(items, lambda item: item.is_result):
         said = [f"{' '.join(filter(None, item.meaning[:2]))}: {item.meaning[2]}" for item in run]
@@ -283,7 +300,8 @@ def _align(before: list[list[Step]], after: list[list[Step]]) -> list[Pair]:
 
 def _align_batches(before: list[list[Step]], after: list[list[Step]]) -> _Pairs:
     pairs: _Pairs = []
-    for _, old_low, old_high, new_low, new_high in _opcodes(*([*map(_batch_digest, side)] for side in (before, after))):
+    old_digests, new_digests = list(map(_batch_digest, before)), list(map(_batch_digest, after))
+    for _, old_low, old_high, new_low, new_high in _opcodes(old_digests, new_digests):
         old, new = deque(before[old_low:old_high]), deque(after[new_low:new_high])
         while old or new:
             if old and new and (old[0][0].node.kind is Kind.MODEL) == (new[0][0].node.kind is Kind.MODEL):
@@ -301,6 +319,7 @@ def _opcodes(old: list[int], new: list[int]) -> list[tuple[str, int, int, int, i
     return list(difflib.SequenceMatcher(None, old, new).get_opcodes())
 
 
+# Keys by which two steps count as a pair, the strictest first.
 _LIKENESS: tuple[Callable[[Step], Hashable], ...] = (
     lambda step: step.digest,
     lambda step: (step.node.kind, step.fields["name"], step.fields.get("arguments")),
@@ -334,8 +353,12 @@ def _changed_lines(old: str, new: str) -> Iterator[tuple[str, str]]:
     # A long line is shown from just before its first difference.
     pair = [lines[alike - start] for lines in (old_lines, new_lines) if len(lines) > alike - start]
     skip = max(common_prefix(*pair) - 40, 0) if len(pair) == 2 else 0
+    # Its first three lines are headers.
     for line in islice(difflib.unified_diff(old_lines, new_lines, n=1, lineterm=""), 3, None):
         if line.startswith("@@"):
             yield "same", "…"
         else:
-            yield states[line[0]], "…" + line[1 + skip :] if skip > 80 and line[1:] in pair else line[1:]
+            mark, shown = line[0], line[1:]
+            if skip > 80 and shown in pair:
+                shown = "…" + shown[skip:]
+            yield states[mark], shown

@@ -10,6 +10,7 @@ from agent_trace import text
 from agent_trace.analysis.search import contains, may_contain
 from agent_trace.analysis.summaries import STATUSES, Summaries, Summary
 from agent_trace.dialects.content import finite
+from agent_trace.dialects.scores import Evaluation
 from agent_trace.spans import SECOND, Attributes, Kind, Span, Trace, ViewerError
 
 TERMS = (
@@ -70,6 +71,7 @@ class TraceFilter:
         if not named:
             return _has_text(plain)
         field, value = named[1], plain[named.end() :]
+        # Only a figure may come without a colon, as in `cost>0.01`.
         match field if named[2] or field in _FIGURES else None:
             case "duration" | "cost" | "tokens":
                 return self._figure(field, value)
@@ -124,15 +126,17 @@ class TraceFilter:
         if sign and (not name or not bound or (number is None and sign not in ("=", "!="))):
             raise ViewerError("write a score as score:NAME, score:NAME<1 or score:NAME=LABEL")
 
-        def test(trace: Trace) -> bool:
-            for each in self._summaries.of(trace).scores if trace.logs else ():
-                if not name or each.name.lower() == name:
-                    found: Any = each.label and each.label.lower() if number is None else each.value
-                    if not sign or (found is not None and _OPERATORS[sign](found, bound if number is None else number)):
-                        return True
-            return False
+        def holds(score: Evaluation) -> bool:
+            if name and score.name.lower() != name:
+                return False
+            if not sign:
+                return True
+            if number is None:
+                return score.label is not None and bool(_OPERATORS[sign](score.label.lower(), bound))
+            return score.value is not None and bool(_OPERATORS[sign](score.value, number))
 
-        return test
+        # Scores are log records, so a trace with none needs no summary.
+        return lambda trace: bool(trace.logs) and any(map(holds, self._summaries.of(trace).scores))
 
 
 def _quantity(written: str, units: dict[str, int], how: str) -> float:

@@ -27,7 +27,7 @@ class Outline:
                     needed.add(node.parent)
             nodes = [node for node in nodes if node in needed]
         size = len(tree.nodes)
-        # The extra last slot stands for "no parent".
+        # -1 stands for "no parent", and as an index it reaches the extra last slot.
         self.parent, self.depth, self.last_child = [-1] * size, [-1] * (size + 1), [-1] * (size + 1)
         self.nodes: list[Node] = []
         nearest_shown = [-1] * size
@@ -52,10 +52,16 @@ class Outline:
         cells: list[str] = []
         for _ in range(min(depth, levels)):
             is_last = self.last_child[self.parent[order]] == order
-            cells.append(("  " if is_last else "│ ") if cells else ("└ " if is_last else "├ "))
+            if cells:
+                cells.append("  " if is_last else "│ ")
+            else:
+                cells.append("└ " if is_last else "├ ")
             order = self.parent[order]
         drawn = "".join(reversed(cells))
-        return drawn if depth <= levels else (number := f"{depth}… ") + drawn[len(number) :]
+        if depth <= levels:
+            return drawn
+        number = f"{depth}… "
+        return number + drawn[len(number) :]
 
     def bar(self, node: Node, width: int) -> tuple[int, str]:
         """The cells before a span's bar, and the bar, to half a cell."""

@@ -9,12 +9,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent_trace.dialects.dialect import amount
+from agent_trace.dialects.dialect import to_amount
 from agent_trace.spans import Usage
 
 _FILE = "model_prices_and_context_window_backup.json"
 _CHUNK, _LONGEST_ENTRY = 2**19, 2**16
-# The conventions' names for providers, where litellm has others. Of the rest it uses what comes before a dot.
+# litellm's name for each provider that the conventions name otherwise. For the rest it is what precedes a dot.
 _PROVIDERS = {
     "gcp.gemini": "gemini",
     "gcp.gen_ai": "gemini",
@@ -66,7 +66,7 @@ def with_estimate(usage: Usage, provider: str, model: str) -> Usage:
 
 @lru_cache(maxsize=1024)
 def _tiers(provider: str, model: str) -> list[_Tier]:
-    """Those for the longest prompts first."""
+    """The model's prices, with the tier for the longest prompts first."""
     entry = next(filter(None, map(_entry, _names(provider.lower(), model))), {})
     found = [_tier(-math.inf, entry)]
     for match in filter(None, map(_LONG_PROMPT.fullmatch, entry)):
@@ -77,7 +77,7 @@ def _tiers(provider: str, model: str) -> list[_Tier]:
 
 
 def _tier(above: float, entry: dict[str, Any]) -> _Tier | None:
-    given, output, read, written = (amount(entry.get(rate)) for rate in _RATES)
+    given, output, read, written = (to_amount(entry.get(rate)) for rate in _RATES)
     if not given:  # litellm gives 0 where it has no price
         return None
     return _Tier(above, given, output or 0, given if read is None else read, given if written is None else written)

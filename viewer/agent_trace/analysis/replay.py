@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from agent_trace.analysis.conversation import HOW_TO_CAPTURE, NOT_RECORDED, Conversations, Turn
-from agent_trace.analysis.findings import where
+from agent_trace.analysis.findings import location
 from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content
 from agent_trace.dialects.items import Item
@@ -43,9 +43,9 @@ def fixture(tree: Tree) -> dict[str, Any]:
 def _check_complete(tree: Tree) -> None:
     for node in reversed(tree.nodes):
         if node.kind in STEPS and (node.unfinished or node.span.facts.cancelled):
-            raise ViewerError(f"{where(node)} {'is unfinished' if node.unfinished else 'was cancelled'}")
+            raise ViewerError(f"{location(node)} {'is unfinished' if node.unfinished else 'was cancelled'}")
         if node.kind in (Kind.MODEL, Kind.TOOL, Kind.MESSAGE) and not node.agent:
-            raise ViewerError(f"the {node.kind} span {where(node)} is under no agent's span")
+            raise ViewerError(f"the {node.kind} span {location(node)} is under no agent's span")
     if not any(node.kind is Kind.MODEL for node in tree.nodes):
         raise ViewerError("it has no model calls")
 
@@ -68,12 +68,12 @@ class _Recorder:
             if data.damage:
                 raise ViewerError(data.damage)
             if spanwise.was_cut(data, spanwise.MESSAGE_CONTENT) and not node.span.facts.discarded:
-                raise ViewerError(f"the message {where(node)} was cut to the size cap")
+                raise ViewerError(f"the message {location(node)} was cut to the size cap")
         tools = members(agent, Kind.TOOL)
         # Other SDKs mark a failed result only on the tool's span.
         failed = [tool for tool in tools if tool.span.failed and not tool.span.facts.from_spanwise]
         failed_ids = {self._conversations.tool_call(tool).tool_use_id for tool in failed}
-        return _known(
+        return _without_none(
             agent=agent.label,
             calls=[self._call(call, failed_ids) for call in members(agent, Kind.MODEL)],
             tools=[self._tool(tool, depth) for tool in tools],
@@ -83,7 +83,7 @@ class _Recorder:
     def _call(self, call: Node, failed_ids: set[str]) -> dict[str, Any]:
         data, turn = self._conversations.data(call), self._conversations.turn(call)
         self._check_content(call, turn)
-        entry = _known(
+        entry = _without_none(
             provider=call.span.facts.provider,
             model=call.label,
             reason=call.span.facts.reason or None,
@@ -95,37 +95,37 @@ class _Recorder:
         )
         if call.span.failed:
             failure = content.failure(data)
-            error = _known(kind=failure.type or "unknown", message=failure.message, status=failure.http_status)
+            error = _without_none(kind=failure.type or "unknown", message=failure.message, status=failure.http_status)
             return entry | {"error": error}
-        items, finish_reason = turn.exchange.response, self._conversations.finish_reason(call)
+        items, finish_reason = turn.content.response, self._conversations.finish_reason(call)
         # Gemini says `stop` after a tool call too.
         if finish_reason not in ("length", "content_filter", "pause") and not call.span.facts.from_spanwise:
             finish_reason = ""
         if finish_reason not in ("stop", "tool_call", "length", "content_filter", "pause"):
             finish_reason = "tool_call" if any(item.type == "tool_use" for item in items) else "stop"
-        usage = _known(**asdict(call.reported))
+        usage = _without_none(**asdict(call.reported))
         return entry | {"response": {"items": list(map(_item, items)), "finish_reason": finish_reason, "usage": usage}}
 
     def _check_content(self, call: Node, turn: Turn) -> None:
-        data, exchange = self._conversations.data(call), turn.exchange
+        data, recorded = self._conversations.data(call), turn.content
         if not call.span.facts.from_spanwise:
             if content.lost_content(data):
-                raise ViewerError(f"the content of {where(call)} was cut by OpenTelemetry's attribute limits")
+                raise ViewerError(f"the content of {location(call)} was cut by OpenTelemetry's attribute limits")
             if content.is_shortened(data):
-                raise ViewerError(f"its SDK recorded only a shortened request for {where(call)}")
-            if not exchange.request or not (exchange.response or call.span.failed):
-                raise ViewerError(f"{where(call)} has no messages. {HOW_TO_CAPTURE}")
+                raise ViewerError(f"its SDK recorded only a shortened request for {location(call)}")
+            if not recorded.request or not (recorded.response or call.span.failed):
+                raise ViewerError(f"{location(call)} has no messages. {HOW_TO_CAPTURE}")
             return
         if spanwise.request_listing(data) is None:
-            raise ViewerError(f"{where(call)} has no messages. {HOW_TO_CAPTURE}")
-        lost_answer = not call.span.failed and len(exchange.response) < len(content.exchange(data).response)
+            raise ViewerError(f"{location(call)} has no messages. {HOW_TO_CAPTURE}")
+        lost_answer = not call.span.failed and len(recorded.response) < len(content.call_content(data).response)
         if NOT_RECORDED in turn.new_items or lost_answer:
-            raise ViewerError(f"message spans of {where(call)} are missing")
+            raise ViewerError(f"message spans of {location(call)} are missing")
         for attribute in (spanwise.SYSTEM_INSTRUCTIONS, spanwise.TOOL_DEFINITIONS):
             holder = self._conversations.holder(call, attribute)
             if holder is None or spanwise.was_cut(holder, attribute):
                 raise ViewerError(
-                    f"{attribute} of {where(call)} {'was cut to the size cap' if holder else 'is missing'}"
+                    f"{attribute} of {location(call)} {'was cut to the size cap' if holder else 'is missing'}"
                 )
 
     def _tool(self, tool: Node, depth: int) -> dict[str, Any]:
@@ -135,8 +135,8 @@ class _Recorder:
         else:
             recorded = bool(call.tool_use_id and call.result)
         if not (recorded or tool.span.failed or spanwise.is_paused(data)):
-            raise ViewerError(f"the result of {where(tool)} is missing")
-        return _known(
+            raise ViewerError(f"the result of {location(tool)} is missing")
+        return _without_none(
             tool_use_id=call.tool_use_id,
             name=tool.label,
             result=list(map(_item, call.result)),
@@ -145,7 +145,7 @@ class _Recorder:
         )
 
 
-def _known(**fields: Any) -> dict[str, Any]:
+def _without_none(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 

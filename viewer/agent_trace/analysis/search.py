@@ -14,7 +14,10 @@ _NEVER_ESCAPED = re.compile(r"[\w .,:;!?()@#$%*-]+", re.ASCII)
 
 @lru_cache(maxsize=64)
 def _literal(needles: tuple[str, ...]) -> list[bytes]:
-    """Those that are spelled in JSON as they are. Quotes around one ask for a whole key or value."""
+    """The needles that JSON never escapes, so that raw bytes can be searched for them.
+
+    Quotes around one ask for a whole key or value.
+    """
     return [each.encode() for each in needles if _NEVER_ESCAPED.fullmatch(each.removeprefix('"').removesuffix('"'))]
 
 
@@ -23,7 +26,8 @@ def may_contain(span: Span | Log, *needles: str) -> bool:
     wanted = _literal(needles)
     if not (span.origin and wanted):
         return True
-    return all(map(span.origin.raw(span).lower().__contains__, wanted))
+    raw = span.origin.raw(span).lower()
+    return all(needle in raw for needle in wanted)
 
 
 def contains(trace: Trace, span: Span, needle: str) -> bool:

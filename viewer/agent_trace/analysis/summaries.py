@@ -42,7 +42,8 @@ def brief_tree(trace: Trace) -> Tree:
 
 
 @lru_cache(maxsize=256)
-def _shared(steps: frozenset[tuple[Kind, str]]) -> frozenset[tuple[Kind, str]]:
+def _interned(steps: frozenset[tuple[Kind, str]]) -> frozenset[tuple[Kind, str]]:
+    """The same instance for equal sets, which saves memory."""
     return steps
 
 
@@ -69,7 +70,7 @@ class Summaries:
         self.known = {trace: summary for trace, summary in self.known.copy().items() if trace.trace_id in trace_ids}
 
     def of_conversation(self, traces: Sequence[Trace], with_text: bool = False) -> Summary:
-        """Of its traces, oldest first, as one: the first input, the worst status and the sums."""
+        """One summary of a conversation's traces, oldest first: the first input, the worst status and the sums."""
         parts = [self.of(trace) for trace in traces]
         worst = max(range(len(parts)), key=lambda index: STATUSES.index(parts[index].status))
         return Summary(
@@ -93,7 +94,14 @@ def summarise(tree: Tree, with_text: bool) -> Summary:
     latest = tuple(scores.latest(scores.evaluations(tree.trace)).values()) if tree.trace.logs else ()
     duration = tree.end - tree.start
     summary = Summary(
-        tree.version, time.monotonic(), tree.name, tree.status, duration, tree.usage, _shared(frozenset(steps)), latest
+        tree.version,
+        time.monotonic(),
+        tree.name,
+        tree.status,
+        duration,
+        tree.usage,
+        _interned(frozenset(steps)),
+        latest,
     )
     if with_text:
         conversations = Conversations(tree)

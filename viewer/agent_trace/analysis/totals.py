@@ -41,8 +41,10 @@ def calls(tree: Tree) -> Iterator[tuple[Node, str, int, int, bool]]:
 
 
 def _parts(tree: Tree, run: Node) -> Iterator[Call]:
+    """A run with handoffs, as one call for each agent that had it."""
     steps = [step for step in tree.steps_under.get(run, ()) if step.kind is not _AGENT]
-    name, start, reached = steps[0].agent_name if steps else run.label, run.start, run.start
+    name = steps[0].agent_name if steps else run.label
+    start = reached = run.start
     for step in steps:
         if step.agent_name != name:
             yield Call(run, name, reached - start, reached - start, False)
@@ -88,7 +90,8 @@ class Totals:
                     self.estimated_calls += node.own.estimated_cost is not None
             if not self.traces % _ADD_UP_EVERY:
                 for each in usages.values():
-                    each[:] = [combined(each)] if len(each) > 1 else each
+                    if len(each) > 1:
+                        each[:] = [combined(each)]
         sums = {key: combined(each) for key, each in usages.items()}
         self.usage = combined(list(sums.values()))
         for (agent, model), usage in sums.items():

@@ -13,7 +13,7 @@ from agent_trace.dialects.sdks import spanwise
 from agent_trace.nodes import Node
 from agent_trace.spans import Kind
 
-# These are told among the messages, but nobody said them.
+# The types of the notices that a transcript shows among the messages, although nobody said them.
 HANDOFF, SENT_BACK = NOTICES = "handoff", "answer_sent_back"
 
 
@@ -45,15 +45,16 @@ def _notices(conversations: Conversations, agent: Node | None) -> Iterator[Entry
     for node in conversations.members(agent, Kind.OTHER):
         if node.span.facts.failed_check:
             yield Entry(Item(SENT_BACK, conversations.why_sent_back(node)), node.start - 1)
-    if conversations.message_spans(agent):  # which do not hold the instructions of an agent that takes over
+    # Message spans do not hold the instructions of an agent that takes over.
+    if conversations.message_spans(agent):
         for before, call in pairwise(conversations.members(agent, Kind.MODEL)):
-            if call.agent_name != before.agent_name and (instructions := conversations.exchange(call).instructions):
+            if call.agent_name != before.agent_name and (instructions := conversations.call_content(call).instructions):
                 yield Entry(Item(INSTRUCTIONS, instructions, name=call.agent_name), call.start)
 
 
 def _from_message_spans(conversations: Conversations, agent: Node | None) -> Iterator[Entry]:
     calls = conversations.members(agent, Kind.MODEL)
-    if calls and (instructions := conversations.exchange(calls[0]).instructions):
+    if calls and (instructions := conversations.call_content(calls[0]).instructions):
         yield Entry(Item(INSTRUCTIONS, instructions), 0)
     for node in conversations.message_spans(agent):
         if item := conversations.message(node):
@@ -73,12 +74,12 @@ def _from_requests(conversations: Conversations, agent: Node | None) -> Iterator
             yield Entry(Item(INSTRUCTIONS, turn.new_instructions), call.start)
         history = 0 if index else _count_earlier(new)
         yield from (Entry(item, call.start, earlier=number < history) for number, item in enumerate(new))
-        yield from (Entry(item, call.end, call) for item in turn.exchange.response)
-        said = said or bool(turn.exchange.request or turn.exchange.response)
+        yield from (Entry(item, call.end, call) for item in turn.content.response)
+        said = said or bool(turn.content.request or turn.content.response)
     if said:
         yield from _tool_results(conversations, agent, len(calls) - 1)
     elif agent:
-        own = content.exchange(conversations.data(agent))
+        own = content.call_content(conversations.data(agent))
         yield from (Entry(item, agent.start) for item in own.request)
         yield from (Entry(item, agent.end) for item in own.response)
 
@@ -93,8 +94,10 @@ def _tool_results(conversations: Conversations, agent: Node | None, call_index: 
     """From the tools' own spans, for when no request holds them."""
     for tool in conversations.tools_after(agent, call_index):
         call = conversations.tool_call(tool)
-        failure = [Item("tool_result_text", conversations.preview(tool), call.tool_use_id, is_error=True)]
-        yield from (Entry(item, tool.end) for item in call.result or failure * tool.span.failed)
+        yield from (Entry(item, tool.end) for item in call.result)
+        if tool.span.failed and not call.result:
+            failure = Item("tool_result_text", conversations.preview(tool), call.tool_use_id, is_error=True)
+            yield Entry(failure, tool.end)
 
 
 def question(conversations: Conversations, whole: bool = False) -> str | None:
@@ -103,7 +106,7 @@ def question(conversations: Conversations, whole: bool = False) -> str | None:
     agent = tree.agents[0] if tree.agents else None
     data = conversations.data(agent or tree.tops[0])
     needs_more = whole and spanwise.was_cut(data, spanwise.INPUT_MESSAGES)
-    if agent and not needs_more and (asked := _last_input(content.exchange(data).request)):
+    if agent and not needs_more and (asked := _last_input(content.call_content(data).request)):
         return asked
     # The message spans are tried before any request, to which middleware may have added messages of its own.
     for node in reversed(list(conversations.message_spans(agent))):
@@ -111,7 +114,7 @@ def question(conversations: Conversations, whole: bool = False) -> str | None:
         if is_given_text and (item := conversations.message(node)):
             return item.content
     calls = conversations.members(agent, Kind.MODEL)
-    if calls and (asked := _last_input(conversations.exchange(calls[0]).request)):
+    if calls and (asked := _last_input(conversations.call_content(calls[0]).request)):
         return asked
     return content.plain_input_output(data)[0] or None
 
@@ -127,10 +130,10 @@ def answer(conversations: Conversations, agent: Node | None) -> str | None:
     if agent and agent.span.facts.from_spanwise:
         return _spanwise_answer(conversations, agent)
     calls = conversations.members(agent, Kind.MODEL)
-    if calls and (said := _text(conversations.exchange(calls[-1]).response)):
+    if calls and (said := _text(conversations.call_content(calls[-1]).response)):
         return said
     data = conversations.data(agent or conversations.tree.tops[0])
-    return _text(content.exchange(data).response) or content.plain_input_output(data)[1] or None
+    return _text(content.call_content(data).response) or content.plain_input_output(data)[1] or None
 
 
 def _spanwise_answer(conversations: Conversations, agent: Node) -> str | None:
@@ -140,7 +143,7 @@ def _spanwise_answer(conversations: Conversations, agent: Node) -> str | None:
     data = conversations.data(agent)
     if content.finish_reason(data) == "approval":
         return None
-    preview = _text(content.exchange(data).response)
+    preview = _text(content.call_content(data).response)
     if not spanwise.was_cut(data, spanwise.OUTPUT_MESSAGES):
         return preview or None
     # A structured answer is written anew from the model's JSON, so its start need not be the same.
@@ -155,7 +158,7 @@ def _possible_answers(conversations: Conversations, agent: Node) -> Iterator[str
         if tool.status == "ok" and spanwise.ends_run(conversations.data(tool)):
             yield "".join(item.content for item in conversations.tool_call(tool).result)
     for call in reversed(conversations.members(agent, Kind.MODEL)):
-        yield _text(conversations.exchange(call).response)
+        yield _text(conversations.call_content(call).response)
 
 
 def _text(response: list[Item]) -> str:

@@ -10,7 +10,7 @@ from agent_trace.spans import NO_USAGE, SECOND, Facts, Gap, Kind, Trace, Usage, 
 # Looking up an enum's member is slow, and the loops below run for every span.
 _AGENT, _MODEL, _TOOL = Kind.AGENT, Kind.MODEL, Kind.TOOL
 _MISSING = Facts(Kind.MISSING, "parent not received", "parent not received")
-# Most spans have no children. They share this list, so it is replaced and never added to.
+# Most spans have no children, and share this empty list. So never append to it: give the node a new one.
 _LEAF: list[Node] = []
 _BY_START = attrgetter("start", "span.end", "span.span_id")
 NO_USAGE_REPORTED = Gap("the totals leave out model calls that reported no usage")
@@ -31,9 +31,9 @@ class Tree:
         self.roots = self._link()
         self.nodes = self._walk()
         self.shared_runs: set[Node] = set()  # agent runs in which another agent took over
-        if self._assign():
+        if self._assign_owners():
             self._merge_duplicate_steps()
-            self._assign()
+            self._assign_owners()
         self.billed: list[Node] = []  # the spans on which usage is counted
         self.gaps: dict[Gap, list[Node]] = {}
         self._count()
@@ -86,9 +86,11 @@ class Tree:
 
     @staticmethod
     def decides_outcome(node: Node) -> bool:
+        """Whether the run fails if this span does: it is a root, or an outermost agent."""
         return node.parent is None or (node.step is None and node.kind is Kind.AGENT)
 
     def _link(self) -> list[Node]:
+        """Join each node to its parent, let dialects mend the shape, and return the roots."""
         roots, misshapen = [], []
         for node in sorted(self.by_id.values(), key=_BY_START):
             if node.span.facts.reshape:
@@ -111,6 +113,7 @@ class Tree:
         return roots
 
     def _walk(self) -> list[Node]:
+        """Every node, parents first. Those that no root leads to are in a cycle, which is cut."""
         nodes: list[Node] = []
         self._descend(self.roots, nodes)
         if len(nodes) < len(self.by_id):
@@ -130,8 +133,8 @@ class Tree:
             if node.children:
                 stack += node.children[::-1]
 
-    def _assign(self) -> bool:
-        """Say whom each span works for. True if a step is directly inside one of its own kind."""
+    def _assign_owners(self) -> bool:
+        """Set each node's step and agent. True if a step is directly inside one of its own kind."""
         nested = False
         for node in self.nodes:
             kind, facts = node.kind, node.span.facts
@@ -178,7 +181,7 @@ class Tree:
     def _count(self) -> None:
         """Choose the spans on which usage counts, note what the totals leave out, and give each span an end."""
         covered: set[Node | None] = set()  # they have usage below them
-        doubtful = []
+        uncounted = []  # they should have usage, and have none that could be read
         for node in reversed(self.nodes):
             usage, facts = node.reported, node.span.facts
             # Agents and wrappers often repeat the usage below them.
@@ -189,22 +192,24 @@ class Tree:
             elif node.children and node in covered:
                 covered.add(node.parent)
             elif facts.unread or node.kind is _MODEL:
-                doubtful.append(node)
+                uncounted.append(node)
             if gap := node.gap or facts.gap:
                 self.gaps.setdefault(gap, []).append(node)
             if node.end <= node.start:
-                last_seen = [node.span.last_written, *(child.end for child in node.children)] if not node.end else []
+                # An unfinished span lasts until it was last seen. One that ends before its start gets no duration.
+                last_seen = [] if node.end else [node.span.last_written, *(child.end for child in node.children)]
                 node.end = max([node.start, *last_seen])
-        if doubtful:
-            self._note_uncounted(doubtful)
+        if uncounted:
+            self._note_uncounted(uncounted)
 
-    def _note_uncounted(self, doubtful: list[Node]) -> None:
+    def _note_uncounted(self, uncounted: list[Node]) -> None:
+        """Note a gap in the totals for each of these, unless a span above it has reported its usage."""
         under_billed: set[Node] = set()
         for node in self.nodes:
             if node.parent and (node.parent in under_billed or node.parent.own is not NO_USAGE):
                 under_billed.add(node)
         has_calls = any(node.kind is _MODEL for node in self.nodes)
-        for node in doubtful:
+        for node in uncounted:
             if node in under_billed:
                 continue
             if node.kind is _MODEL:
@@ -229,10 +234,12 @@ class Tree:
                 node.reason = facts.reason
                 if before and again and not node.reason:
                     node.reason = "retry" if before.label == node.label else "fallback"
-                node.turn = facts.turn or (before.turn if before else 0) + (not again)
+                previous_turn = before.turn if before else 0
+                node.turn = facts.turn or (previous_turn if again else previous_turn + 1)
                 last_call[node.step] = node
 
     def _add_up(self) -> None:
+        """Set each node's `direct`, `total`, `size` and `parallel`."""
         direct: dict[Node, list[Usage]] = {}
         for node in reversed(self.nodes):
             if node.own is not NO_USAGE:

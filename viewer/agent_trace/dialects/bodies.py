@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agent_trace.dialects.dialect import at, first, whole
+from agent_trace.dialects.dialect import at, first, to_count
 from agent_trace.spans import NO_USAGE, Usage
 
 
@@ -43,7 +43,7 @@ def usage(reported: Any) -> Usage:
         return NO_USAGE
 
     def number(*paths: str) -> int | None:
-        return next((found for path in paths if (found := whole(at(reported, *path.split(".")))) is not None), None)
+        return next((found for path in paths if (found := to_count(at(reported, *path.split(".")))) is not None), None)
 
     input_tokens = number("prompt_tokens", "input_tokens", "promptTokenCount", "inputTokens")
     output_tokens = number("completion_tokens", "output_tokens", "candidatesTokenCount", "outputTokens")

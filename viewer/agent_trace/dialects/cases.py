@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from agent_trace.dialects.dialect import whole
+from agent_trace.dialects.dialect import to_count
 from agent_trace.spans import Trace
-from agent_trace.text import as_text, parsed
+from agent_trace.text import as_text, parsed, parsed_any
 
 
 class Case(Struct, frozen=True):
@@ -35,20 +35,12 @@ def case_of(trace: Trace) -> Case | None:
     scorers = parsed(attributes.get("spanwise.eval.scorers"))
     return Case(
         id=as_text(attributes["spanwise.eval.case"]),
-        repeat=whole(attributes.get("spanwise.eval.repeat")) or 1,
-        expected=_from_json(attributes.get("spanwise.eval.expected")),
-        metadata=_from_json(attributes.get("spanwise.eval.metadata")),
+        repeat=to_count(attributes.get("spanwise.eval.repeat")) or 1,
+        expected=parsed_any(attributes.get("spanwise.eval.expected")),
+        metadata=parsed_any(attributes.get("spanwise.eval.metadata")),
         digest=as_text(attributes.get("spanwise.eval.case_digest")),
         evaluation=as_text(attributes.get("spanwise.eval.name")),
         version=as_text(attributes.get("spanwise.eval.version")),
-        runs=whole(attributes.get("spanwise.eval.runs")) or 0,
+        runs=to_count(attributes.get("spanwise.eval.runs")) or 0,
         scorers=list(map(as_text, scorers)) if isinstance(scorers, list) else [],
     )
-
-
-def _from_json(recorded: Any) -> Any:
-    # In brackets, since `parsed` reads only arrays and objects.
-    match recorded and parsed(f"[{recorded}]"):
-        case [value]:
-            return value
-    return recorded

@@ -31,8 +31,8 @@ _FINISH_REASONS = {
 }
 
 
-class Exchange(Struct):
-    """A request and its response. `instructions` and `tools` are None when they were not recorded."""
+class CallContent(Struct):
+    """What a model or an agent was sent, and what it said. `instructions` and `tools` are None if not recorded."""
 
     instructions: str | None
     tools: list[dict[str, Any]] | None
@@ -81,10 +81,10 @@ def _messages(span: SpanData, question: str, role: str) -> list[Item]:
     return [] if messages is None else from_messages(messages, role)
 
 
-def exchange(span: SpanData) -> Exchange:
+def call_content(span: SpanData) -> CallContent:
     request = _messages(span, "request", "user")
     system = [item.content for item in request if item.type == INSTRUCTIONS]
-    return Exchange(
+    return CallContent(
         instructions(span) or "\n".join(system) or None,
         tool_definitions(span),
         [item for item in request if item.type != INSTRUCTIONS],

@@ -9,10 +9,12 @@ from agent_trace.spans import Attributes, Facts, Kind, SpanData, Usage
 Keys = tuple[str, ...]
 # Takes a value from a span, or gives None if it is not there.
 Read = Callable[[SpanData], Any]
-# Frameworks come before the conventions, whose attributes they often misuse.
+# The ranks. Frameworks come before the conventions, whose attributes they often misuse.
 FRAMEWORK, CONVENTION, OLDER_CONVENTION = range(3)
 # Larger counts and costs are nonsense, and their sums could overflow.
 _LARGEST_AMOUNT = 10**15
+# Steps of a flattened key that only name the kind of entry, as `message` does in `0.message.role`.
+_WRAPPER_STEPS = ("message", "tool_call", "message_content", "tool", "document")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +51,7 @@ def has_key(*prefixes: str) -> Callable[[str, Collection[str]], bool]:
 
 
 def first(attributes: Attributes, *keys: str) -> Any:
+    """The value of the first of these keys that has one."""
     return next((attributes[key] for key in keys if attributes.get(key) is not None), None)
 
 
@@ -63,7 +66,8 @@ def at(value: Any, *path: str) -> Any:
     return value
 
 
-def amount(value: Any) -> float | None:
+def to_amount(value: Any) -> float | None:
+    """A cost or a count as a number. None if it is absent, negative or absurd."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -71,8 +75,8 @@ def amount(value: Any) -> float | None:
     return number if 0 <= number < _LARGEST_AMOUNT else None
 
 
-def whole(value: Any) -> int | None:
-    return None if (number := amount(value)) is None else int(number)
+def to_count(value: Any) -> int | None:
+    return None if (number := to_amount(value)) is None else int(number)
 
 
 def is_true(value: Any) -> bool:
@@ -86,7 +90,7 @@ def unflatten(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
     for key, value in attributes.items():
         if key.startswith(prefix + "."):
             steps = key[len(prefix) + 1 :].split(".", 12)
-            *path, last = [step for step in steps if step not in _FILLERS] or [""]
+            *path, last = [step for step in steps if step not in _WRAPPER_STEPS] or [""]
             branch: Any = root
             for step in path:
                 branch = branch.setdefault(step, {}) if isinstance(branch, dict) else None
@@ -94,9 +98,6 @@ def unflatten(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
                 branch[last] = value
     entries = _numbered_to_lists({key: value for key, value in root.items() if key.isdecimal()})
     return [entry for entry in entries if isinstance(entry, dict)]
-
-
-_FILLERS = ("message", "tool_call", "message_content", "tool", "document")
 
 
 def _numbered_to_lists(value: Any) -> Any:

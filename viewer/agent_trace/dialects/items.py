@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from agent_trace.text import as_text, parsed
 
 INSTRUCTIONS = "instructions"
-_ROLES = dict.fromkeys(("system", "developer"), INSTRUCTIONS) | dict.fromkeys(
-    ("assistant", "model", "ai"), "output_text"
-)
+# The type of item that text has, by its role. Text of any other role is the user's.
+_TEXT_TYPES = {
+    **dict.fromkeys(("system", "developer"), INSTRUCTIONS),
+    **dict.fromkeys(("assistant", "model", "ai"), "output_text"),
+}
 # In OpenAI's Responses API these stand among the messages.
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
 
@@ -43,6 +45,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
 
 
 def canonical(arguments: str) -> str:
+    """One spelling for equal JSON arguments."""
     value = parsed(arguments or "{}")
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
 
@@ -82,7 +85,7 @@ def from_message(message: dict[str, Any], role: str) -> list[Item]:
         return [_result(call_id, content, message.get("status") == "error")]
     if message.get("type") in _RESPONSES_ITEMS:
         content = [message]
-    text_type = _ROLES.get(role, "input_text")
+    text_type = _TEXT_TYPES.get(role, "input_text")
     parts = (_part(part, text_type) for part in _listed(content))
     items = [item for item in parts if item.content or item.type != "output_text"]
     for call in _listed(message.get("tool_calls")):
@@ -95,7 +98,9 @@ def from_message(message: dict[str, Any], role: str) -> list[Item]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value in (None, "") else [value]
+    if isinstance(value, list):
+        return value
+    return [] if value in (None, "") else [value]
 
 
 def _part(part: Any, text_type: str) -> Item:

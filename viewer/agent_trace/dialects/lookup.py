@@ -13,7 +13,7 @@ from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from agent_trace.dialects import sdks
-from agent_trace.dialects.dialect import Dialect, amount, first, whole
+from agent_trace.dialects.dialect import Dialect, first, to_amount, to_count
 from agent_trace.spans import NO_USAGE, Attribute, Attributes, Facts, Kind, Usage
 
 DIALECTS: list[Dialect] = sorted(
@@ -22,7 +22,7 @@ DIALECTS: list[Dialect] = sorted(
 )
 _TOKEN_KEY = re.compile(r"(input|output|prompt|completion)[._]?tokens?(_?count)?$|tokens?[._](in|out)(put)?$", re.I)
 _MODEL_KEY = re.compile(r"(^|\.)(llm|gen_?ai)[._]|[._](prompt|completion)s?$", re.I)
-# Longer values hold content, which seldom comes twice and is not worth keeping.
+# Longer values hold content, which seldom comes twice, so the facts that follow from them are not cached.
 _LONGEST_CACHED = 1000
 _NO_AMOUNTS: list[Any] = [None] * len(Usage.__struct_fields__)
 
@@ -50,12 +50,12 @@ def _plain(scalar: _Scalar | None) -> Any:
 
 
 def _cost(value: bytes) -> float | None:
-    return amount(_plain(_decode_scalar(value)))
+    return to_amount(_plain(_decode_scalar(value)))
 
 
 @lru_cache(maxsize=4096)
 def _count(value: bytes) -> int | None:
-    return whole(_plain(_decode_scalar(value)))
+    return to_count(_plain(_decode_scalar(value)))
 
 
 class _Plan:
@@ -72,14 +72,22 @@ class _Plan:
         def matching(pattern: str) -> list[str]:
             return list(filter(re.compile(pattern).fullmatch, keys)) if pattern else []
 
-        self.identity = places_of(group for d in self.dialects for group in (_table_keys(d), matching(d.identify_by)))
+        # The attributes from which the span's facts follow.
+        self.identity = places_of(
+            group for dialect in self.dialects for group in (_table_keys(dialect), matching(dialect.identify_by))
+        )
         self.conversation = places_of(dialect.conversation for dialect in self.dialects)
+        # For each field of `Usage` that the span has: the field's position, its decoder, and the attribute.
         self.usage = [
             (number, _cost if field == "cost" else _count, found[0])
             for number, field in enumerate(Usage.__struct_fields__)
             if (found := places_of(dialect.usage.get(field, ()) for dialect in self.dialects))
         ]
-        self.counters = [(d.count, places_of([matching(d.count_by)])) for d in reversed(self.dialects) if d.count]
+        self.counters = [
+            (dialect.count, places_of([matching(dialect.count_by)]))
+            for dialect in reversed(self.dialects)
+            if dialect.count
+        ]
         self.unread_tokens = not (self.usage or self.counters) and any(map(_TOKEN_KEY.search, keys))
 
 
@@ -109,7 +117,7 @@ def interpret(name: str, attributes: list[Attribute], retries: int) -> tuple[Fac
         for count, places in plan.counters:
             usage = count(usage, facts, {plan.keys[p]: _plain(_decode_scalar(attributes[p].value)) for p in places})
         if usage == NO_USAGE:
-            usage = NO_USAGE
+            usage = NO_USAGE  # the one instance, which other code tests for with `is`
     for place in plan.conversation:
         conversation = conversation or _plain(_decode_scalar(attributes[place].value))
     return facts, usage, conversation
@@ -127,19 +135,24 @@ def _facts(plan: _Plan, retries: int, identity: bytes) -> Facts:
     known = _kind(plan.dialects, attributes)
     # The oldest conventions name no operation.
     kind = known or (Kind.MODEL if "model" in fields else Kind.OTHER)
-    unread = "tokens" if plan.unread_tokens else "content" * (not known and any(map(_MODEL_KEY.search, plan.keys)))
+    unread = ""
+    if plan.unread_tokens:
+        unread = "tokens"
+    elif not known and any(map(_MODEL_KEY.search, plan.keys)):
+        unread = "content"
     facts = Facts(kind, plan.name, _label(plan, kind, attributes, fields), retries=retries, unread=unread, **fields)
     for dialect in reversed(plan.dialects):
         if dialect.identify:
             facts = dialect.identify(facts, attributes)
-    return _shared(replace(facts, label=facts.name) if facts.kind is Kind.WRAPPER else facts)
+    return _interned(replace(facts, label=facts.name) if facts.kind is Kind.WRAPPER else facts)
 
 
 _cached_facts = lru_cache(maxsize=8192)(_facts)
 
 
 @lru_cache(maxsize=1024)
-def _shared(facts: Facts) -> Facts:
+def _interned(facts: Facts) -> Facts:
+    """The same instance for equal facts, which saves memory."""
     return facts
 
 

@@ -13,6 +13,8 @@ _BETWEEN = re.compile(rb"(?:[\s,\[\]]++|\xef\xbb\xbf)*+")
 # Runs to the next brace outside a string, unclosed string, or line that starts with a brace.
 _NEXT_BRACE = re.compile(rb'(?:[^{}"\n]++|\n(?!\{|\Z)|"(?:[^"\\\n]++|\\.)*+")*+')
 _OTLP_START = re.compile(rb'\n\{\s*"resource(Spans|Logs)"')
+# Indented lines, and the closing brace after them.
+_REST_OF_RECORD = re.compile(rb"(?:\n[ \t][^\n]*+)*+(?:\n\})?")
 
 
 class RecordSink(Protocol):
@@ -47,6 +49,7 @@ class Splitter(ABC):
         """Consume something from the buffer, or return False to wait for more."""
 
     def _drop(self, size: int) -> bool:
+        """Consume this many bytes. Returns True, for `_advance` to pass on."""
         del self._buffer[:size]
         self._offset += size
         return True
@@ -85,6 +88,7 @@ class JsonSplitter(Splitter):
         return self._count_braces()
 
     def _count_braces(self) -> bool:
+        """Look for the end of a record that is not one whole line. False if more bytes are needed."""
         buffer, position = self._buffer, self._scanned
         while (position := _match_end(_NEXT_BRACE, buffer, position)) < len(buffer):
             token = buffer[position]
@@ -117,9 +121,6 @@ class JsonSplitter(Splitter):
         return self._drop(_match_end(_REST_OF_RECORD, self._buffer, position))
 
 
-_REST_OF_RECORD = re.compile(rb"(?:\n[ \t][^\n]*+)*+(?:\n\})?")
-
-
 def _match_end(pattern: re.Pattern[bytes], buffer: bytearray, position: int) -> int:
     match = pattern.match(buffer, position)
     return match.end() if match else position
@@ -133,7 +134,7 @@ class ProtoSplitter(Splitter):
         if buffer[0] == 0x0A:  # a request is nothing but repeats of this field: a tag, a varint length, a body
             start = size = 0
             for index, byte in enumerate(buffer[1:6]):
-                size |= (byte & 0x7F) << 7 * index
+                size |= (byte & 0x7F) << (7 * index)
                 if byte < 0x80:
                     break
             else:

@@ -77,8 +77,11 @@ class LogHead(Struct, rename="camel", gc=False):
     @property
     def name(self) -> str:
         """Before log records had a field for it, the event's name was an attribute."""
+        if self.event_name:
+            return self.event_name
         named = (each.value for each in self.attributes or () if each.key == _EVENT_NAME)
-        return self.event_name or str(_value(json.loads(bytes(next(named, b"null"))), 0) or "")
+        raw = bytes(next(named, _NOTHING))
+        return str(_value(json.loads(raw), 0) or "")
 
 
 decode_head = Decoder(Head).decode
@@ -90,7 +93,7 @@ def hex_id(text: str, digits: int) -> str:
     if len(text) == digits and _is_plain_id(text):
         return text
     number = int.from_bytes(base64.urlsafe_b64decode(text)) if text.endswith("=") else int(text or "0", 16)
-    if number < 0 or number >> digits * 4:
+    if number < 0 or number >= 16**digits:
         raise ValueError(f"{text!r} is not an id of {digits} hex digits")
     return f"{number:0{digits}x}" if number else ""
 
@@ -207,7 +210,7 @@ def _request(entries: Iterable[Any], spell: Callable[[Any], Any], resources: str
     spelled = [
         {
             "resource": {"attributes": _pairs(resource)},
-            scopes: [{"scope": _present(name=name, version=version), field: list(map(spell, group))}],
+            scopes: [{"scope": _without_empty(name=name, version=version), field: list(map(spell, group))}],
         }
         for (resource, name, version), group in groups
     ]
@@ -215,7 +218,7 @@ def _request(entries: Iterable[Any], spell: Callable[[Any], Any], resources: str
 
 
 def _log(log: LogData) -> dict[str, Any]:
-    return _present(
+    return _without_empty(
         timeUnixNano=str(log.event.time),
         severityNumber=log.severity_number,
         severityText=log.event.severity,
@@ -228,7 +231,7 @@ def _log(log: LogData) -> dict[str, Any]:
 
 
 def _span(span: SpanData) -> dict[str, Any]:
-    return _present(
+    return _without_empty(
         traceId=span.trace_id,
         spanId=span.span_id,
         parentSpanId=span.parent_id,
@@ -240,14 +243,19 @@ def _span(span: SpanData) -> dict[str, Any]:
         endTimeUnixNano=span.end and str(span.end),
         attributes=_pairs(span.attributes),
         droppedAttributesCount=span.dropped_attributes,
-        events=[_present(timeUnixNano=str(e.time), name=e.name, attributes=_pairs(e.attributes)) for e in span.events],
+        events=[
+            _without_empty(timeUnixNano=str(e.time), name=e.name, attributes=_pairs(e.attributes)) for e in span.events
+        ],
         droppedEventsCount=span.dropped_events,
-        links=[_present(traceId=to.trace_id, spanId=to.span_id, attributes=_pairs(to.attributes)) for to in span.links],
-        status=_present(code=span.status, message=span.status_message),
+        links=[
+            _without_empty(traceId=to.trace_id, spanId=to.span_id, attributes=_pairs(to.attributes))
+            for to in span.links
+        ],
+        status=_without_empty(code=span.status, message=span.status_message),
     )
 
 
-def _present(**fields: Any) -> dict[str, Any]:
+def _without_empty(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 

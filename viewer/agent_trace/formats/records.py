@@ -14,7 +14,7 @@ from agent_trace.spans import LogData, SpanData
 
 # What decoding raises when a record is not shaped as its format says.
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
-# Whole pairs and escaped backslashes match too, to be stepped over.
+# Group 1 is a lone surrogate. Whole pairs and escaped backslashes match too, so that they are stepped over.
 _SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
 
@@ -47,6 +47,7 @@ def otlp_groups(record: bytes) -> list[Group] | None:
     if spans is None and envelope.resource_logs is None and not len(envelope.resource_metrics):
         return None
     return [
+        # The scope has an older name too. `max` picks whichever is there, since an object sorts after `null`.
         Group(bytes(group.resource), max(bytes(each.scope), bytes(each.instrumentation_library)), each.spans or [])
         for group in spans or ()
         for each in group.scope_spans or group.instrumentation_library_spans or ()

@@ -62,4 +62,5 @@ def fit(line: Line, width: int) -> Line:
 
 
 def spread(left: Line, right: Line, width: int) -> Line:
+    """One line with `right` at its right edge, and `left` cut or padded to fill the rest."""
     return fit(left, max(width - width_of(right), 0)) + right

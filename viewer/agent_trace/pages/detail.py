@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from agent_trace import text
 from agent_trace.analysis.conversation import HOW_TO_CAPTURE, Conversations
-from agent_trace.analysis.findings import where
+from agent_trace.analysis.findings import location
 from agent_trace.analysis.transcript import answer, transcript
 from agent_trace.analysis.tree import own_time
 from agent_trace.dialects import content
@@ -20,13 +20,13 @@ from agent_trace.pages.transcripts import documents, entries, items, score_list
 from agent_trace.spans import Attributes, Event, Kind
 
 _KEY_WIDTH = 34
-# Of the answer that heads an agent's page. The conversation below ends with all of it.
+# How much of the answer heads an agent's page. The conversation below it ends with the whole answer.
 _ANSWER_LENGTH = 600
 
 
 def _heading(conversations: Conversations, node: Node) -> Iterator[Block]:
     offset = node.start - conversations.tree.start
-    timing = text.duration(node.duration) + f" from +{text.duration(offset)}" * bool(offset)
+    timing = text.duration(node.duration) + (f" from +{text.duration(offset)}" if offset else "")
     if node.kind in (Kind.TOOL, Kind.MODEL) and (own := own_time(node)) != node.duration:
         timing += f", {text.duration(own)} its own"
     name = (f"{GLYPHS[node.kind]} {text.one_line(node.label)}", f"{node.kind} bold")
@@ -54,7 +54,9 @@ def overview(conversations: Conversations, node: Node) -> Iterator[Block]:
         case Kind.TOOL:
             yield from _tool(conversations, node)
         case Kind.MESSAGE:
-            yield from section("Message", "cut to the size cap" * spanwise.was_cut(data, spanwise.MESSAGE_CONTENT))
+            yield from section(
+                "Message", "cut to the size cap" if spanwise.was_cut(data, spanwise.MESSAGE_CONTENT) else ""
+            )
             yield from items(filter(None, [conversations.message(node)]))
         case Kind.MISSING:
             yield Block()
@@ -108,11 +110,11 @@ def _run(conversations: Conversations, agent: Node) -> Iterator[Block]:
         yield quote(said if len(said) <= _ANSWER_LENGTH else said[:_ANSWER_LENGTH] + "…", "model")
     set_aside, left_out = spanwise.set_aside_items(data), spanwise.left_out_items(data)
     notes = [
-        "The trace has no span for this agent. Its name is from the call that gave it work." * agent.inferred,
-        "This run had finished already, so nothing ran and its stored result came back." * facts.stored_result,
+        "The trace has no span for this agent. Its name is from the call that gave it work." if agent.inferred else "",
+        "This run had finished already, so nothing ran and its stored result came back." if facts.stored_result else "",
         facts.missing_agent and f"The conversation was with {facts.missing_agent}, which no longer exists.",
-        f"{text.plural(set_aside, 'item')} that a model refused had to be set aside." * bool(set_aside),
-        f"{text.plural(left_out, 'item')} that a model refused had to be left out of one request." * bool(left_out),
+        f"{text.plural(set_aside, 'item')} that a model refused had to be set aside." if set_aside else "",
+        f"{text.plural(left_out, 'item')} that a model refused had to be left out of one request." if left_out else "",
         *(f"Goes on from span {to.span_id} of trace {to.trace_id}." for to in data.links if facts.from_spanwise),
     ]
     if any(notes):
@@ -143,16 +145,16 @@ def _turn(conversations: Conversations, call: Node) -> Iterator[Block]:
     turn = conversations.turn(call)
     new = [Item(INSTRUCTIONS, turn.new_instructions)] if turn.new_instructions else []
     new += turn.new_items
-    yield from section("New in this turn", f"after {text.plural(turn.kept, 'earlier item')}" * bool(turn.kept))
+    yield from section("New in this turn", f"after {text.plural(turn.kept, 'earlier item')}" if turn.kept else "")
     if new or not turn.kept:
         yield from items(new, turn.before.response if turn.before else ())
     elif content.is_shortened(conversations.data(call)):
         yield Block("Tool calls and results, which this SDK leaves out of a recorded request.", "muted")
     else:
         yield Block("Nothing: the same request again.", "muted")
-    if turn.exchange.response:
+    if turn.content.response:
         yield from section("Response", conversations.finish_reason(call))
-        yield from items(turn.exchange.response)
+        yield from items(turn.content.response)
 
 
 def _tool(conversations: Conversations, tool: Node) -> Iterator[Block]:
@@ -181,24 +183,29 @@ def request(conversations: Conversations, node: Node) -> Iterator[Block]:
     if call is None:
         yield Block("No model call belongs to this span.", "muted")
         return
-    exchange = conversations.exchange(call)
-    yield Block(lead=[(f"{GLYPHS[Kind.MODEL]} {where(call)}", "model bold")])
-    which = "the whole request" if call is node else "its last request" if call.agent is node else "the request before"
+    recorded = conversations.call_content(call)
+    yield Block(lead=[(f"{GLYPHS[Kind.MODEL]} {location(call)}", "model bold")])
+    if call is node:
+        which = "the whole request"
+    elif call.agent is node:
+        which = "its last request"
+    else:
+        which = "the request before"
     is_shortened = content.is_shortened(conversations.data(call))
     how = "without its tool calls and results" if is_shortened else "as the model saw it"
     yield Block(f"{which}, {how}", "muted")
-    if exchange.instructions:
+    if recorded.instructions:
         yield from section("Instructions")
-        yield quote(exchange.instructions, "muted")
-    if exchange.tools:
-        yield from section("Tools", str(len(exchange.tools)))
-        for tool in exchange.tools:
+        yield quote(recorded.instructions, "muted")
+    if recorded.tools:
+        yield from section("Tools", str(len(recorded.tools)))
+        for tool in recorded.tools:
             yield Block(lead=[(text.one_line(tool["name"]), "tool bold")])
             if tool["description"]:
                 yield quote(tool["description"], "tool")
             yield quote(text.as_text(tool["parameters"]), "tool", "muted")
-    yield from section("Messages", str(len(exchange.request) or ""))
-    yield from items(exchange.request)
+    yield from section("Messages", str(len(recorded.request) or ""))
+    yield from items(recorded.request)
 
 
 def attributes(conversations: Conversations, node: Node) -> Iterator[Block]:

@@ -27,4 +27,5 @@ ALIASES = {
 
 
 def colour(name: str, dark: bool) -> str:
-    return COLOURS[ALIASES.get(name, name)][not dark]
+    on_dark, on_light = COLOURS[ALIASES.get(name, name)]
+    return on_dark if dark else on_light

@@ -55,20 +55,26 @@ def marks(node: Node) -> Line:
         (f"#{node.turn}" if node.turn else "", "muted"),
         (f"as {text.one_line(node.agent_name, 40)}" if took_over else "", "agent"),
         (f"→ {text.one_line(node.handoff, 40)}" if node.handoff else "", "agent bold"),
-        ("∥" * node.parallel, "muted"),
+        ("∥" if node.parallel else "", "muted"),
         (_NOTABLE_REASONS.get(node.reason, ""), "warning"),
         (node.reason if node.reason in ("compaction", "middleware") else "", "muted"),
-        ("↷ skipped a model" * facts.skipped_models, "warning"),
+        ("↷ skipped a model" if facts.skipped_models else "", "warning"),
         (f"↻ {facts.retries + 1} tries" if facts.retries else "", "warning"),
         (_DECISIONS.get(facts.decision, ""), "warning"),
         (text.one_line(facts.failed_check, 40), "warning"),
         (f"in place of {text.one_line(facts.missing_agent, 40)}" if facts.missing_agent else "", "warning"),
-        ("stored result" * facts.stored_result, "muted"),
-        ("inferred" * node.inferred, "muted"),
-        ("discarded" * facts.discarded, "warning"),
-        ("" if status == "ok" else STATUS_MARKS[status] + f" {status}" * (status != "error"), status),
+        ("stored result" if facts.stored_result else "", "muted"),
+        ("inferred" if node.inferred else "", "muted"),
+        ("discarded" if facts.discarded else "", "warning"),
+        (_status_mark(status), status),
     ]
     return [(mark, style) for mark, style in candidates if mark]
+
+
+def _status_mark(status: str) -> str:
+    if status == "ok":
+        return ""
+    return STATUS_MARKS[status] if status == "error" else f"{STATUS_MARKS[status]} {status}"
 
 
 def name(node: Node, colour: str = "", emphasis: str = "") -> Line:
@@ -120,6 +126,6 @@ def describe_trace(tree: Tree) -> str:
     tokens, cost = text.count(tree.usage.tokens), text.cost(tree.usage)
     return text.dotted(
         text.duration(tree.end - tree.start),
-        tokens and "at least " * leaves_out + f"{tokens} tokens",
-        cost and "at least " * partly_priced + cost,
+        tokens and (f"at least {tokens} tokens" if leaves_out else f"{tokens} tokens"),
+        cost and (f"at least {cost}" if partly_priced else cost),
     )

@@ -28,7 +28,7 @@ def items(said: Iterable[Item], earlier: Iterable[Item] = ()) -> Iterator[Block]
 
 
 def entries(said: Iterable[Entry], earlier: Iterable[Item] = ()) -> Iterator[Block]:
-    """Each item under who speaks, the tool or file type that it concerns, and the turn that it starts."""
+    """Each item, under a label that names who speaks, its tool or file type, and the turn that it starts."""
     tools = {item.tool_use_id: item.name for item in earlier if item.tool_use_id and item.name}
     last_call, has_content = None, False
     for entry in said:
@@ -108,7 +108,7 @@ def whole_trace(conversations: Conversations) -> Iterator[Block]:
 
 
 def conversation(traces: Sequence[Trace], start: int = 0) -> Iterator[Block]:
-    """Its runs from the one at `start`, oldest first, as one transcript. What a run was told again is left out."""
+    """Its runs from the one at `start`, oldest first, as one transcript. Repeated history is left out."""
     instructions = None
     for number, trace in enumerate(traces[start:], start + 1):
         conversations = Conversations(tree := Tree(trace))
@@ -121,8 +121,11 @@ def conversation(traces: Sequence[Trace], start: int = 0) -> Iterator[Block]:
         said: list[Entry] = []
         for entry in (entry for agent in agents for entry in transcript(conversations, agent)):
             if entry.item.type == INSTRUCTIONS:
-                repeated, instructions = entry.item.content == instructions, entry.item.content
-                if repeated or (start and not said and number == start + 1):
+                is_repeated = entry.item.content == instructions
+                instructions = entry.item.content
+                # A transcript that starts in the middle opens on that run's question.
+                opens_later_run = start > 0 and number == start + 1 and not said
+                if is_repeated or opens_later_run:
                     continue
             if number == 1 or not entry.earlier:
                 said.append(entry)

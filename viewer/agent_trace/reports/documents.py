@@ -42,15 +42,15 @@ def array_lines(documents: Iterable[Any]) -> Iterator[str]:
 def otlp_lines(trace: Trace) -> Iterator[str]:
     """Requests of about a megabyte, well under what collectors accept."""
     spans = list(trace.spans.values())
-    for batch in _megabytes(spans, [span.size for span in spans]):
+    for batch in _in_megabyte_batches(spans, [span.size for span in spans]):
         yield otlp_json.encode(data for span in batch if not (data := span.read()).damage).decode()
     # A span's records stay together, since equal ones in different requests would be read as one.
     logs = [list(records) for records in list((trace.logs or {}).values()) if records]
-    for records in _megabytes(logs, [sum(log.size for log in each) for each in logs]):
+    for records in _in_megabyte_batches(logs, [sum(log.size for log in each) for each in logs]):
         yield otlp_json.encode_logs(data for each in records for data in read_logs(each)).decode()
 
 
-def _megabytes(entries: list[Any], sizes: list[int]) -> Iterator[list[Any]]:
+def _in_megabyte_batches(entries: list[Any], sizes: list[int]) -> Iterator[list[Any]]:
     numbers = (total >> 20 for total in accumulate(sizes))
     for _, batch in groupby(zip(entries, numbers, strict=True), key=itemgetter(1)):
         yield [entry for entry, _ in batch]
@@ -110,8 +110,8 @@ def _span_content(conversations: Conversations, node: Node) -> dict[str, Any]:
             said = [entry.item for entry in transcript(conversations, node) if entry.item.type not in NOTICES]
             return {"messages": said, "output": answer(conversations, node)}
         case Kind.MODEL:
-            exchange = conversations.exchange(node)
-            return asdict(exchange) | {"request": list(exchange.request)}
+            recorded = conversations.call_content(node)
+            return asdict(recorded) | {"request": list(recorded.request)}
         case Kind.TOOL:
             call = tool_call(conversations, node)
             return {"arguments": call.arguments, "result": call.result}

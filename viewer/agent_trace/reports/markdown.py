@@ -34,7 +34,8 @@ def _fence(body: str, shortest: int) -> str:
 
 def _code(name: str, limit: int = 200) -> str:
     line = text.one_line(name, limit) or " "
-    fence, padding = _fence(line, 1), " " * ("`" in line)
+    fence = _fence(line, 1)
+    padding = " " if "`" in line else ""
     return fence + padding + line + padding + fence
 
 

@@ -58,13 +58,16 @@ def tree_lines(tree: Tree, hidden: Set[Kind], with_ids: bool = False) -> Iterato
     conversations, outline, has_cost = Conversations(tree), Outline(tree, hidden), tree.usage.spent is not None
     yield from heading_lines(tree)
     yield ""
-    yield f"{'span':17}" * with_ids + f"{'':{_BAR}} {'time':>7} {'tokens':>7} " + f"{'cost':>8}" * has_cost
+    id_heading = f"{'span':17}" if with_ids else ""
+    cost_heading = f"{'cost':>8}" if has_cost else ""
+    yield f"{id_heading}{'':{_BAR}} {'time':>7} {'tokens':>7} {cost_heading}"
     for node in outline.nodes:
         gap, bar = outline.bar(node, _BAR)
-        cost = f"{text.cost(node.total):>8}" * has_cost
+        cost = f"{text.cost(node.total):>8}" if has_cost else ""
         figures = f"{text.duration(node.duration):>7} {text.count(node.total.tokens):>7} {cost}"
         row = f"{' ' * gap + bar:{_BAR}} {figures}  {outline.guide(node, _LEVELS)}{_row(conversations, node)}"
-        yield f"{'' if node.inferred else node.span.span_id:17}" * with_ids + row
+        span_id = "" if node.inferred else node.span.span_id
+        yield f"{span_id:17}{row}" if with_ids else row
     if found := findings(conversations):
         yield ""
         yield "Findings"
@@ -103,7 +106,8 @@ def diff_lines(diff: Diff) -> Iterator[str]:
         yield f"{MARKS[pair.state]} {indent}{node.kind} {text.one_line(node.label, 80)}"
         lines = pair.lines() if pair.changes else iter(())
         for state, line in islice(lines, _CHANGED_LINES):
-            shown = f"{line}:" if state == "field" else f"  {MARKS[state]} {line[:300]}{'…' * (len(line) > 300)}"
+            cut = line if len(line) <= 300 else line[:300] + "…"
+            shown = f"{line}:" if state == "field" else f"  {MARKS[state]} {cut}"
             yield f"  {indent}    {shown}"
         if next(lines, None):
             yield f"  {indent}    … (--json has the whole text)"

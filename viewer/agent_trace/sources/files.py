@@ -16,14 +16,16 @@ from agent_trace.spans import ViewerError
 
 TRACE_FILE = re.compile(r"[^.].*\.(jsonl?|ndjson|pb|binpb)([.-][\d-]+)?(\.gz)?", re.IGNORECASE)
 # Larger files stay open and are read in place. Smaller ones are copied, or thousands would use up the descriptors.
-_IN_PLACE = 8 * 2**20
+_IN_PLACE_BYTES = 8 * 2**20
 
 
 class _Followed:
+    """One file, and how far it has been read. `seen` is its size and modification time when it was last read."""
+
     def __init__(self, file: IO[bytes], size: int, store: Store) -> None:
-        kept_open = OpenFile(os.dup(file.fileno())) if size >= _IN_PLACE else None
+        kept_open = OpenFile(os.dup(file.fileno())) if size >= _IN_PLACE_BYTES else None
         self.reader = Reader(file.name, store, kept_open)
-        self.earlier: list[Reader] = []  # of what the file held before it was rewritten
+        self.earlier: list[Reader] = []  # the readers of what the file held before it was rewritten
         self.path = Path(file.name)
         self.position = 0
         self.seen = (-1, -1)

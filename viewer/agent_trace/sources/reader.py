@@ -129,6 +129,7 @@ class Reader:
         return True
 
     def _index(self, record: bytes, offset: int | None = None) -> bool:
+        """False if the record is not OTLP. Without an `offset` in the file, its bytes are copied to the spool."""
         try:
             groups = records.otlp_groups(record)
         except DecodeError:
@@ -147,7 +148,7 @@ class Reader:
             place = self._places.get(key) or self._places.setdefault(key, Place(self.stream, *key))
             offsets, position = _offsets(record, entries, position)
             add = self._add_logs if are_logs else self._add_spans
-            add(zip(entries, map(offset.__add__, offsets), strict=True), place)
+            add(zip(entries, [offset + each for each in offsets], strict=True), place)
         return True
 
     def _add_spans(self, entries: Iterable[tuple[Any, int]], place: Place) -> None:
@@ -157,6 +158,7 @@ class Reader:
             try:
                 head = decode_head(raw)
                 span_id, start, end = head.span_id, int(head.start_time_unix_nano), int(head.end_time_unix_nano or 0)
+                # `hex_id` is called only for an id that is not plain hex already, to save time.
                 if len(span_id) != 16 or span_id.strip("0123456789abcdef") or span_id == "0000000000000000":
                     span_id = hex_id(span_id, 16)
                 if not (span_id and 0 <= start < _LATEST_TIME and 0 <= end < _LATEST_TIME):
@@ -176,7 +178,7 @@ class Reader:
             if start < trace.start:
                 trace.start = start
             if conversation:
-                trace.join(sys.intern(str(conversation)), start)
+                trace.add_conversation(sys.intern(str(conversation)), start)
             trace.version += 1
 
     def _trace_of(self, trace_id: str, span: Span) -> Trace:
@@ -227,6 +229,7 @@ def _offsets(record: bytes, entries: list[Any], position: int) -> tuple[list[int
     *offsets, after = accumulate([len(raw) + 1 for raw in entries], initial=first)
     if record.startswith(entries[-1], offsets[-1]):  # so nothing but a comma stands between them
         return offsets, after - 1
+    # Pretty-printed, so the gaps between them must be measured.
     position = first
     for number, raw in enumerate(entries):
         offsets[number] = gap.end() if (gap := _GAP(record, position)) else position

@@ -19,7 +19,7 @@ _SPOOL_FILE_SIZE = 32 * 2**20
 
 
 class OpenFile:
-    """Closed once the last place in it is released, or nothing refers to it."""
+    """Closed once every `Place` in it is released, or nothing refers to it. `places` counts them."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -52,7 +52,7 @@ class HeldBytes:
         return self._data[offset : offset + size]
 
     def release(self) -> None:
-        """They go when nothing refers to them."""
+        """There is nothing to close."""
 
 
 Storage = OpenFile | HeldBytes
@@ -69,7 +69,7 @@ class Spool:
         self._size = 0
 
     def append(self, data: bytes) -> tuple[OpenFile, int]:
-        if not self._file or not self._file.close.alive or self._size >= _SPOOL_FILE_SIZE:
+        if not self._file or not self._file.is_open or self._size >= _SPOOL_FILE_SIZE:
             with tempfile.TemporaryFile() as file:
                 self._file, self._size = OpenFile(os.dup(file.fileno())), 0
         offset, rest = self._size, memoryview(data)
@@ -99,11 +99,11 @@ class Stream:
         self.name = name
         self.unreadable = unreadable
         self.last_written = time.time_ns()
-        self.overrides: set[Stream] = set()  # those with spans that came again in this one
+        self.overrides: set[Stream] = set()  # other streams, some of whose spans this one has replaced
 
 
 class Place:
-    """The `Origin` of what shares a stream, a file, a resource and a scope."""
+    """The `Origin` of the spans and log records that share a stream, a file, a resource and a scope."""
 
     def __init__(self, stream: Stream, file: Storage, resource: bytes, scope: bytes) -> None:
         self.stream = stream
@@ -124,8 +124,8 @@ class Place:
         except records.DAMAGE:
             return {}
 
-    def raw(self, place: Span | Log) -> bytes:
-        return self._file.read(place.offset, place.size)
+    def raw(self, record: Span | Log) -> bytes:
+        return self._file.read(record.offset, record.size)
 
     def read(self, span: Span) -> SpanData:
         try:

@@ -44,13 +44,13 @@ class ViewerApp(App[None]):
     def on_ready(self) -> None:
         # Each time the event loop gives way to a busy thread, it waits this long to get the interpreter back.
         sys.setswitchinterval(0.0005)
-        garbage.take_over()
+        garbage.disable_automatic_collection()
         self.set_interval(0.1, garbage.collect_if_due)
         self._loader.start()
 
     def on_unmount(self) -> None:
         self._loader.stop()
-        garbage.hand_back()
+        garbage.enable_automatic_collection()
 
     def on_open_trace(self, request: OpenTrace) -> None:
         self.push_screen(TraceScreen(self._loader.store, request.trace, at_span=request.span_id))

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -92,7 +92,10 @@ class ViewerScreen(Screen[None]):
             self.call_later(finish, outcome)
 
         def finish(outcome: Callable[[], Any]) -> None:
-            (self._jobs.pop(job) or outcome)()
+            if newer_request := self._jobs.pop(job):
+                newer_request()
+            else:
+                outcome()
 
         # Not a Textual worker, which quitting would have to wait for.
         threading.Thread(target=run, name=job, daemon=True).start()
@@ -117,7 +120,8 @@ def _raise(error: Exception) -> None:
 
 def _write_fixture(trace: Trace) -> Path:
     document = text.to_json(fixture(Tree(trace))) + "\n"
-    names = (f"replay-{trace.trace_id[:8]}{f'-{number}' * (number > 1)}.json" for number in count(1))
+    suffixes = chain([""], (f"-{number}" for number in count(2)))
+    names = (f"replay-{trace.trace_id[:8]}{suffix}.json" for suffix in suffixes)
     path = Path(next(name for name in names if not os.path.lexists(name)))
     with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(document)

@@ -72,8 +72,8 @@ class ListScreen(ViewerScreen):
         self._listed_state: object = None
         self._listed_at = 0.0
         self._was_loaded = False
-        self._settled = False  # the first load is over, or the user has chosen a row
-        self._rows = Rows(self._draw_trace, self._settle, self.action_open, id="main")
+        self._keeps_selection = False  # true once the first load is over, or the user has chosen a row
+        self._rows = Rows(self._draw_trace, self._keep_selection, self.action_open, id="main")
         self._title = Bar(self._draw_title, panel=True)
         self._empty = Pager(self._explain_emptiness)
         self._search = SearchBox("words  agent:  tool:  status:  since:1h  >2s  cost>0.01  score:  -term")
@@ -107,8 +107,8 @@ class ListScreen(ViewerScreen):
     def _trouble(self) -> str:
         return text.dotted(self._filter_problem, self._loader.problem, *self._loader.store.warnings)
 
-    def _settle(self) -> None:
-        self._settled = True
+    def _keep_selection(self) -> None:
+        self._keeps_selection = True
 
     def _show_progress(self) -> None:
         if self._loader.progress is not None:
@@ -163,7 +163,7 @@ class ListScreen(ViewerScreen):
         self.query(Bar).refresh()
 
     def _take(self, traces: list[Trace], runs: dict[Trace, list[Trace]], loaded: bool, to_top: bool) -> None:
-        selected = self._selected if self._settled and not to_top else None
+        selected = self._selected if self._keeps_selection and not to_top else None
         selected = next((row for row, members in runs.items() if selected in members), selected)
         self._traces, self._runs = traces, runs
         self._rows.show(len(traces), traces.index(selected) if selected in traces else 0)
@@ -177,10 +177,10 @@ class ListScreen(ViewerScreen):
         self.query(Bar).refresh()
         if loaded and not self._was_loaded:
             self._was_loaded = True
-            garbage.spare(len(traces))
-            if not self._settled and self.is_current:
+            garbage.freeze_if_large(len(traces))
+            if not self._keeps_selection and self.is_current:
                 self._open_first_choice()
-            self._settled = True
+            self._keeps_selection = True
 
     def _open_first_choice(self) -> None:
         """Open the trace that was asked for, or the only one."""
@@ -213,8 +213,8 @@ class ListScreen(ViewerScreen):
     def _draw_title(self, width: int) -> Line:
         total, progress = len(self._loader.store.traces), self._loader.progress
         shown = sum(map(len, self._runs.values())) if self._runs else len(self._traces)
-        counted = f"{shown:,} of " * bool(self._filter.query) + text.plural(total, "trace")
-        counted += f" in {text.plural(len(self._runs), 'conversation')}" * bool(self._runs)
+        counted = (f"{shown:,} of " if self._filter.query else "") + text.plural(total, "trace")
+        counted += f" in {text.plural(len(self._runs), 'conversation')}" if self._runs else ""
         right: Line = [(f" {counted} ", "")]
         if progress is not None:
             done = round(progress * 12)
@@ -230,8 +230,11 @@ class ListScreen(ViewerScreen):
     def _widths(self, width: int) -> dict[str, int]:
         wide = width >= 110
         widths = {"status": 13 if wide else 3, "started": 16 if wide else 12, "name": max(width // 7, 12)}
-        widths |= {"runs": 5} if self._runs else {}
-        widths |= {"input": 0, "scores": width // 6} if self._loader.store.has_scores else {"input": 0}
+        if self._runs:
+            widths["runs"] = 5
+        widths["input"] = 0  # holds its place in the order; it gets what is left
+        if self._loader.store.has_scores:
+            widths["scores"] = width // 6
         widths |= {"duration": 10, "tokens": 8, "cost": 9}
         if not wide and self._column != "tokens" and widths.keys() & {"runs", "scores"}:
             del widths["tokens"]
@@ -261,7 +264,7 @@ class ListScreen(ViewerScreen):
             x -= room
 
     def _summary_to_draw(self, trace: Trace) -> Summary | None:
-        """One that is known, or quick to make."""
+        """None if it is not known yet, and would take too long to make while drawing."""
         runs, known = self._runs.get(trace, [trace]), self._summaries.known
         unread = [each for each in runs if each not in known or known[each].version != each.version]
         if sum(len(each.spans) for each in unread) >= _QUICK_SPANS:
@@ -279,7 +282,7 @@ class ListScreen(ViewerScreen):
         if summary := self._summary_to_draw(trace):
             cells |= {column: [(figure, "")] for column, figure in tables.figures(summary).items()}
             cells |= {
-                "status": [(STATUS_MARKS[summary.status] + f" {summary.status}" * wide, summary.status)],
+                "status": [(STATUS_MARKS[summary.status] + (f" {summary.status}" if wide else ""), summary.status)],
                 "name": [(text.one_line(summary.name), "agent bold")],
                 "input": tables.input_or_error(summary, self._widths(width)["input"]),
                 "scores": [(tables.score_text(summary), "accent")],
@@ -289,7 +292,10 @@ class ListScreen(ViewerScreen):
         return self._columns(cells, width)
 
     def _sort_by(self, column: str) -> None:
-        self._descending = not self._descending if column == self._column else column not in ("name", "input", "scores")
+        if column == self._column:
+            self._descending = not self._descending
+        else:
+            self._descending = column not in ("name", "input", "scores")
         self._column = column
         self._relist(to_top=True)
 
@@ -305,7 +311,8 @@ class ListScreen(ViewerScreen):
 
     def action_only_errors(self) -> None:
         terms = self._search.value.split()
-        self._search.value = " ".join([t for t in terms if t != "error:"] if "error:" in terms else [*terms, "error:"])
+        others = [term for term in terms if term != "error:"]
+        self._search.value = " ".join(others if "error:" in terms else [*others, "error:"])
         self._search.action_accept()
 
     def action_clear(self) -> None:
@@ -316,7 +323,7 @@ class ListScreen(ViewerScreen):
     def on_input_changed(self, event: Input.Changed) -> None:
         if event.value == self._filter.query and not self._filter_problem:
             return
-        self._settled = self._settled or bool(event.value)
+        self._keeps_selection = self._keeps_selection or bool(event.value)
         try:
             self._filter, self._filter_problem = TraceFilter(event.value, self._summaries), ""
         except ViewerError as error:
@@ -325,7 +332,7 @@ class ListScreen(ViewerScreen):
 
     def _with_selected(self, act: Callable[[Trace], object]) -> None:
         if trace := self._selected:
-            self._settled = True
+            self._keeps_selection = True
             act(trace)
 
     def action_open(self, at_error: bool = False) -> None:
@@ -340,7 +347,7 @@ class ListScreen(ViewerScreen):
         self._with_selected(open_row)
 
     def action_group(self) -> None:
-        self._settled, self._is_grouped = True, not self._is_grouped
+        self._keeps_selection, self._is_grouped = True, not self._is_grouped
         self._relist()
 
     def action_conversation(self) -> None:
@@ -358,7 +365,7 @@ class ListScreen(ViewerScreen):
         self.app.push_screen(TotalsScreen([trace for row in self._traces for trace in self._runs.get(row, [row])]))
 
     def action_diff(self) -> None:
-        self._settled = True
+        self._keeps_selection = True
         marked, selected = self._marked, self._selected
         self._marked = None if marked else selected
         if marked and selected and marked is not selected:

@@ -39,9 +39,11 @@ class SpanRows:
         self.refold()
 
     def refold(self) -> None:
+        """Make `rows` of the outline's nodes, without those under a folded one. It copies the stretches between."""
         nodes, by_id = self.outline.nodes, self.conversations.tree.by_id
         self.rows: list[Node] = []
-        done, orders = 0, list(map(_ORDER, nodes)) if self.folded else []
+        orders = list(map(_ORDER, nodes)) if self.folded else []
+        done = 0
         for node in sorted((by_id[each] for each in self.folded if each in by_id), key=_ORDER):
             after = bisect_right(orders, node.order)
             if after > done and nodes[after - 1] is node:
@@ -74,8 +76,9 @@ class SpanRows:
             figures += ["own", "tokens"] if width >= 110 else ["tokens"]
         if usage.spent is not None and width >= 70:
             figures.append("cost")
-        rest = width - sum(map(_FIGURE_WIDTHS.__getitem__, figures)) - 1
-        return rest - rest * 3 // 10, figures, rest * 3 // 10
+        rest = width - sum(_FIGURE_WIDTHS[figure] for figure in figures) - 1
+        waterfall = rest * 3 // 10
+        return rest - waterfall, figures, waterfall
 
     def header(self, width: int) -> Line:
         names, figures, waterfall = self._columns(width)
@@ -89,10 +92,10 @@ class SpanRows:
     def _modes(self) -> list[str]:
         return [
             "" if self.matches is None else f"{len(self.matches):,} found",
-            "zoomed" * bool(self.zoomed),
-            "* critical path" * self.shows_critical_path,
-            "m shows messages" * (Kind.MESSAGE in self.hidden and self.conversations.tree.has_messages),
-            "wrappers" * (Kind.WRAPPER not in self.hidden),
+            "zoomed" if self.zoomed else "",
+            "* critical path" if self.shows_critical_path else "",
+            "m shows messages" if Kind.MESSAGE in self.hidden and self.conversations.tree.has_messages else "",
+            "wrappers" if Kind.WRAPPER not in self.hidden else "",
         ]
 
     def draw(self, index: int, width: int) -> Line:
@@ -105,8 +108,8 @@ class SpanRows:
         folded = node.span.span_id in self.folded and self.outline.has_children(node)
         name: Line = [
             (self.outline.guide(node, max(names // 4, 3)), "faint"),
-            *spans.name(node, colour, "underline" * matched),
-            (f" +{node.size - 1:,}" * folded, "accent bold"),
+            *spans.name(node, colour, "underline" if matched else ""),
+            (f" +{node.size - 1:,}" if folded else "", "accent bold"),
             *spans.spaced_marks(node),
             *spans.preview(self.conversations, node),
         ]

@@ -22,7 +22,8 @@ from agent_trace.ui.widgets import Bar, Rows
 def _table_row(name: Line, cells: list[str], style: str, width: int) -> Line:
     cell = 6 if width < 110 else 9
     room = min(max(width - 8 * (cell + 1) - 2, 12), 40)
-    figures = "".join(f" {each:>{cell + 2 * (column == 7)}}" for column, each in enumerate(cells))  # cost is wider
+    widths = [cell] * 7 + [cell + 2]  # the eighth is the cost
+    figures = "".join(f" {each:>{size}}" for each, size in zip(cells, widths, strict=False))
     return [*fit(name, room), (figures, style)]
 
 
@@ -69,7 +70,7 @@ class TotalsScreen(ViewerScreen):
             self.app.push_screen(CallsScreen(self._traces, *group))
 
 
-class _Found(NamedTuple):
+class _CallRow(NamedTuple):
     """A call without its tree, of which there may be too many to hold."""
 
     own_time: int
@@ -93,7 +94,7 @@ class CallsScreen(ViewerScreen):
     def __init__(self, traces: list[Trace], kind: Kind, name: str) -> None:
         super().__init__()
         self._traces, self._kind, self._name_of_calls = traces, kind, name
-        self._calls: list[_Found] = []
+        self._calls: list[_CallRow] = []
         self._count: int | None = None
         self._rows = Rows(self._draw_call, lambda: None, self.action_open, id="main")
 
@@ -106,16 +107,16 @@ class CallsScreen(ViewerScreen):
     def on_mount(self) -> None:
         self.in_background("calls", self._find, self._take)
 
-    def _find(self) -> list[_Found]:
+    def _find(self) -> list[_CallRow]:
         found = []
         for trace in self._traces:
             for node, name, duration, own, failed in calls(brief_tree(trace)):
                 if node.kind is self._kind and name == self._name_of_calls:
                     place = (node.start, node.span.span_id)
-                    found.append(_Found(own, duration, *place, failed, node.agent_name, node.own, trace))
+                    found.append(_CallRow(own, duration, *place, failed, node.agent_name, node.own, trace))
         return sorted(found, key=lambda call: -call.own_time)
 
-    def _take(self, found: list[_Found]) -> None:
+    def _take(self, found: list[_CallRow]) -> None:
         self._calls, self._count = found, len(found)
         self._rows.show(len(found), 0)
         self.query(Bar).refresh()
@@ -127,7 +128,7 @@ class CallsScreen(ViewerScreen):
 
     def _columns(self, cells: list[str], style: str) -> Line:
         own, duration, tokens, started, agent = cells
-        figure = f"{own:>8}" if self._kind is Kind.TOOL else f"{tokens:>8}" if self._kind is Kind.MODEL else ""
+        figure = {Kind.TOOL: f"{own:>8}", Kind.MODEL: f"{tokens:>8}"}.get(self._kind, "")
         return [(f"{duration:>8}{figure}  ", style), (f"{started:16}", "muted"), *fit([(agent, "muted")], 16)]
 
     def _draw_call(self, index: int, width: int) -> Line:
@@ -142,7 +143,7 @@ class CallsScreen(ViewerScreen):
             self.post_message(OpenTrace(call.trace, call.span_id))
 
 
-def _about(call: _Found) -> str:
+def _about(call: _CallRow) -> str:
     """What tells a call from the others, from its span alone."""
     span = call.trace.spans.get(call.span_id)
     if span is None or span.size >= PREVIEW_LIMIT:

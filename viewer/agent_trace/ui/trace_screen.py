@@ -37,7 +37,7 @@ def _read(trace: Trace) -> Conversations:
     conversations.prepare()
     tree = conversations.tree
     _ = tree.critical_path, tree.status, tree.usage, tree.agents  # here, so that no key press pays for them
-    garbage.spare(conversations.tree.span_count, replaces_others=True)
+    garbage.freeze_if_large(conversations.tree.span_count, replaces_others=True)
     return conversations
 
 
@@ -242,7 +242,9 @@ class TraceScreen(ViewerScreen):
 
     def action_fold(self) -> None:
         if node := self._selected:
-            self._rearrange(lambda spans: spans.folded.symmetric_difference_update({node.span.span_id}), True)
+            self._rearrange(
+                lambda spans: spans.folded.symmetric_difference_update({node.span.span_id}), folds_only=True
+            )
 
     def action_close(self) -> None:
         if self._spans and (node := self._selected):
@@ -277,7 +279,9 @@ class TraceScreen(ViewerScreen):
         self._rearrange(lambda spans: spans.hidden.symmetric_difference_update({Kind(kind)}))
 
     def action_critical_path(self) -> None:
-        self._rearrange(lambda spans: setattr(spans, "shows_critical_path", not spans.shows_critical_path), True)
+        self._rearrange(
+            lambda spans: setattr(spans, "shows_critical_path", not spans.shows_critical_path), folds_only=True
+        )
 
     def action_finding(self, step: int) -> None:
         if self._findings:

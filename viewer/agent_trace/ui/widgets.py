@@ -18,8 +18,11 @@ from agent_trace.pages.blocks import Block, Line, Page, plain, width_of
 from agent_trace.text import printable
 from agent_trace.ui.paint import highlighted, paint
 
+# A move by this many lines reaches either end.
 _FAR = 10**9
+# The pager's wanted top while it looks for a match. No move can reach it.
 _SEEKING = 3 * _FAR
+# How long the pager may wrap lines before it lets key presses through.
 _SLICE_SECONDS = 0.01
 
 
@@ -147,6 +150,7 @@ def _wrapped(block: Block, width: int) -> Iterator[Line]:
     room = max(width - max(width_of(block.lead), width_of(block.hang)), 8)
     if not block.text:
         yield prefix
+    # A row is a whole line that fits, or else the most that ends at a space, or else as much as fits.
     for match in re.finditer(rf"[^\n]{{0,{room}}}\r?\n|[^\n]{{1,{room}}}(?:\Z| )|[^\n]{{{room}}}", block.text):
         row = printable(match[0]).rstrip("\n ")
         for piece in chop_cells(row, room) if cell_len(row) > room else [row]:
@@ -195,6 +199,7 @@ class Pager(_Lines):
         self._approach()
 
     def _approach(self) -> None:
+        """Scroll towards the wanted top, as far as the lines have been wrapped, and come back if there is more."""
         if not self._read_ahead():
             self.set_timer(0.001, self._approach)  # lets key presses through
         self._set_height(len(self._lines), min(self._wanted_top, len(self._lines)))

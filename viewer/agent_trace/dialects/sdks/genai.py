@@ -28,7 +28,7 @@ def _recorded(key: str) -> Read:
     return read
 
 
-def _side(span: SpanData, current: str, older: str) -> Any:
+def _messages(span: SpanData, current: str, older: str) -> Any:
     messages = _recorded(current)(span)
     if messages is None:
         messages = span.attributes.get(older)
@@ -45,7 +45,7 @@ def _as_messages(recorded: Any, role: str) -> list[Any]:
 
 
 def _request(span: SpanData) -> Any:
-    if messages := _side(span, "gen_ai.input.messages", "gen_ai.prompt"):
+    if messages := _messages(span, "gen_ai.input.messages", "gen_ai.prompt"):
         return messages
     messages = []
     for event in span.events:
@@ -70,7 +70,7 @@ def _event_message(role: str, fields: Attributes) -> Any:
 
 
 def _response(span: SpanData) -> Any:
-    if messages := _side(span, "gen_ai.output.messages", "gen_ai.completion"):
+    if messages := _messages(span, "gen_ai.output.messages", "gen_ai.completion"):
         return messages
     messages = []
     for event in span.events:

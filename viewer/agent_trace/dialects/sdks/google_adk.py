@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent_trace.dialects import bodies
-from agent_trace.dialects.dialect import Dialect, at, has_key, whole
+from agent_trace.dialects.dialect import Dialect, at, has_key, to_count
 from agent_trace.dialects.items import reports_error
 from agent_trace.spans import Attributes, Facts, Gap, Kind, SpanData, Usage
 from agent_trace.text import parsed
@@ -27,7 +27,7 @@ def _identify(facts: Facts, attributes: Attributes) -> Facts:
     # The merged span repeats the results of parallel calls, and each of those has a span of its own.
     if facts.name == "invocation" or facts.name.startswith("invoke_workflow") or facts.label == "(merged tools)":
         return replace(facts, kind=Kind.WRAPPER)
-    if whole(attributes.get(_REASONING)) and facts.model and not _NATIVE_MODEL.match(facts.model):
+    if to_count(attributes.get(_REASONING)) and facts.model and not _NATIVE_MODEL.match(facts.model):
         return replace(facts, gap=_CORRECTED)
     return facts
 
@@ -37,11 +37,11 @@ def _count(usage: Usage, facts: Facts, attributes: Attributes) -> Usage:
     output = usage.output_tokens or 0
     if facts.gap is _CORRECTED and output >= 2 * (usage.reasoning_tokens or 0):
         return replace(usage, output_tokens=output - (usage.reasoning_tokens or 0))
-    if reasoning := whole(attributes.get(_OLDER_REASONING)):
+    if reasoning := to_count(attributes.get(_OLDER_REASONING)):
         left_out = reasoning if _NATIVE_MODEL.match(facts.model) else 0
         usage = replace(usage, output_tokens=output + left_out, reasoning_tokens=reasoning)
     response = parsed(attributes.get(_PREFIX + "llm_response"))
-    cached = whole(at(response, "usage_metadata", "cached_content_token_count"))
+    cached = to_count(at(response, "usage_metadata", "cached_content_token_count"))
     return usage if cached is None else replace(usage, cache_read_tokens=cached)
 
 

@@ -53,7 +53,9 @@ def _message(entry: Any) -> Any:
             return {"role": _ROLES.get(role, role), "content": content}
         case {"content": _, **fields} as message if "role" not in fields:
             # LangChain for JavaScript gives the type only as the name of the class.
-            kind = fields.get("type") or as_text(at(entry, "id")).rstrip('"]').rpartition('"')[2]
+            # That is the last string in its id, as in ["langchain_core", "messages", "AIMessage"].
+            class_name = as_text(at(entry, "id")).rstrip('"]').rpartition('"')[2]
+            kind = fields.get("type") or class_name
             kind = as_text(kind).lower().removesuffix("chunk").removesuffix("message")
             return message | {"role": _ROLES.get(kind, "user"), "type": None}
         case str(text):

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent_trace.dialects import bodies
-from agent_trace.dialects.dialect import Dialect, amount, at, attribute, has_key, whole
+from agent_trace.dialects.dialect import Dialect, at, attribute, has_key, to_amount, to_count
 from agent_trace.dialects.sdks import langchain
 from agent_trace.spans import Attributes, Facts, Kind, SpanData, Usage
 from agent_trace.text import parsed
@@ -19,7 +19,7 @@ def _usage(details: dict[str, Any]) -> Usage:
     if not details.keys() & {"input", "output"}:
         return bodies.usage(details)
     # A service tier is the exception: its count repeats the others.
-    counts = {key: whole(value) or 0 for key, value in details.items() if "priority" not in key}
+    counts = {key: to_count(value) or 0 for key, value in details.items() if "priority" not in key}
 
     def total(*words: str) -> int | None:
         found = [count for key, count in counts.items() if any(word in key for word in words)]
@@ -38,8 +38,8 @@ def _count(usage: Usage, _: Facts, attributes: Attributes) -> Usage:
     if isinstance(details := parsed(attributes.get(_PREFIX + "usage_details")), dict) and details:
         usage = _usage(details)
     if isinstance(costs := parsed(attributes.get(_PREFIX + "cost_details")), dict) and costs:
-        total = amount(costs.get("total"))
-        usage = replace(usage, cost=sum(amount(each) or 0 for each in costs.values()) if total is None else total)
+        total = to_amount(costs.get("total"))
+        usage = replace(usage, cost=sum(to_amount(each) or 0 for each in costs.values()) if total is None else total)
     return usage
 
 

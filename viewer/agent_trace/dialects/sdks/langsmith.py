@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from agent_trace.dialects.dialect import Dialect, at, attribute, whole
+from agent_trace.dialects.dialect import Dialect, at, attribute, to_count
 from agent_trace.dialects.sdks import langchain
 from agent_trace.spans import Attributes, Facts, Kind, SpanData, Usage
 from agent_trace.text import parsed, parsed_python
@@ -25,7 +25,7 @@ def _count(usage: Usage, _: Facts, attributes: Attributes) -> Usage:
         "cache_write_tokens": at(inputs, "cache_creation"),
         "reasoning_tokens": at(outputs, "reasoning"),
     }
-    return replace(usage, **{field: whole(value) for field, value in found.items() if value is not None})
+    return replace(usage, **{field: to_count(value) for field, value in found.items() if value is not None})
 
 
 def _result(span: SpanData) -> Any:

@@ -19,6 +19,7 @@ from agent_trace.text import parsed, parsed_python
 _RAW_SPAN = "raw_gen_ai_request"
 # Such as `llm.openai.messages`. The second step is the provider.
 _RAW_KEY = re.compile(r"llm\.(?!request\.|token_count\.|usage\.)(\w+)\.(\w+)")
+# Keys that only litellm writes.
 _MARKS = ("litellm.call_id", "hidden_params", "metadata.user_api_key_hash")
 _OVERWRITTEN = {"invoke_agent": Kind.AGENT, "execute_tool": Kind.TOOL}
 _ONLY_THE_LAST = Gap(

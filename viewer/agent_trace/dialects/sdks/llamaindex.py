@@ -14,7 +14,7 @@ _AGENT_RUN = r"(\w*Agent|AgentWorkflow)\.run"
 _AGENT_STEP = r"\w+\.(run_agent_step|setup_agent)"
 _HELPER = r"\w+\._(prepare_\w+|a?retrieve|a?get_\w+_embeddings?)"
 _TOOL = r"\w*Tool\.(a?call|__call__)"
-_is_ours = re.compile("|".join((_AGENT_RUN, _AGENT_STEP, _HELPER, _TOOL))).fullmatch
+_is_llamaindex_name = re.compile("|".join((_AGENT_RUN, _AGENT_STEP, _HELPER, _TOOL))).fullmatch
 _AGENT_NAME = re.compile(r"current_agent_name='([^']+)'")
 
 
@@ -48,7 +48,7 @@ def _result(span: SpanData) -> Any:
 
 
 DIALECT = Dialect(
-    recognises=lambda name, keys: "openinference.span.kind" in keys and bool(_is_ours(name)),
+    recognises=lambda name, keys: "openinference.span.kind" in keys and bool(_is_llamaindex_name(name)),
     identify=_identify,
     identify_by=r"input\.value",
     content={"arguments": _arguments, "result": _result},

@@ -32,7 +32,7 @@ def _identify(facts: Facts, attributes: Attributes) -> Facts:
     return facts
 
 
-def _own(side: str) -> Read:
+def _step_attribute(side: str) -> Read:
     return lambda span: span.attributes.get(f"mastra.{span.attributes.get(_TYPE)}.{side}")
 
 
@@ -41,7 +41,7 @@ def _has_placeholder(message: Any) -> bool:
 
 
 def _recorded_request(span: SpanData) -> Any:
-    recorded = parsed(span.attributes.get("gen_ai.input.messages") or _own("input")(span))
+    recorded = parsed(span.attributes.get("gen_ai.input.messages") or _step_attribute("input")(span))
     return at(recorded, "messages") or recorded
 
 
@@ -59,7 +59,7 @@ def _is_shortened(span: SpanData) -> bool:
 
 
 def _response(span: SpanData) -> Any:
-    output = parsed(_own("output")(span))
+    output = parsed(_step_attribute("output")(span))
     return assistant_message(None, at(output, "text") or at(output, "object"), at(output, "toolCalls"))
 
 
@@ -72,7 +72,7 @@ DIALECT = Dialect(
         "request": _request,
         "response": _response,
         "shortened": _is_shortened,
-        "input": _own("input"),
-        "output": _own("output"),
+        "input": _step_attribute("input"),
+        "output": _step_attribute("output"),
     },
 )

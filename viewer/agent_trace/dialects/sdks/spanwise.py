@@ -3,10 +3,10 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_trace.dialects.dialect import FRAMEWORK, Dialect, is_true, whole
+from agent_trace.dialects.dialect import FRAMEWORK, Dialect, is_true, to_count
 from agent_trace.dialects.items import Item, from_message
 from agent_trace.spans import Attributes, Event, Facts, Kind, SpanData
-from agent_trace.text import as_text, parsed
+from agent_trace.text import as_text, parsed, parsed_any
 
 MESSAGE_CONTENT = "spanwise.message.content"
 SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
@@ -25,9 +25,9 @@ def _identify(facts: Facts, attributes: Attributes) -> Facts:
         from_spanwise=True,
         unread="",
         names_active_agent=bool(facts.agent) and facts.kind in (Kind.MODEL, Kind.TOOL),
-        turn=whole(attributes.get("spanwise.turn")) or 0,
+        turn=to_count(attributes.get("spanwise.turn")) or 0,
         cancelled=is_true(attributes.get("spanwise.cancelled")),
-        message_index=whole(attributes.get("spanwise.message.index")),
+        message_index=to_count(attributes.get("spanwise.message.index")),
         from_history=attributes.get("spanwise.message.origin") == "history",
         discarded=is_true(attributes.get("spanwise.message.discarded")),
         skipped_models="spanwise.attempt.skipped" in attributes,
@@ -163,21 +163,16 @@ def answered_by(span: SpanData) -> str:
 
 
 def set_aside_items(span: SpanData) -> int:
-    return whole(span.attributes.get("spanwise.set_aside")) or 0
+    return to_count(span.attributes.get("spanwise.set_aside")) or 0
 
 
 def left_out_items(span: SpanData) -> int:
-    return whole(span.attributes.get("spanwise.left_out")) or 0
+    return to_count(span.attributes.get("spanwise.left_out")) or 0
 
 
 def answer_problem(span: SpanData) -> str:
     """Why an answer was sent back, if content was captured."""
-    recorded = as_text(span.attributes.get("spanwise.answer.problem"))
-    # It is a JSON string, and `parsed` reads only arrays and objects.
-    match parsed(f"[{recorded}]"):
-        case [problem]:
-            return as_text(problem)
-    return recorded
+    return as_text(parsed_any(span.attributes.get("spanwise.answer.problem")))
 
 
 def failed_check(facts: Facts) -> str:

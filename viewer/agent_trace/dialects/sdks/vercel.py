@@ -4,7 +4,7 @@ from typing import Any
 
 from agent_trace.dialects.dialect import Dialect, attribute, first
 from agent_trace.spans import Kind, SpanData
-from agent_trace.text import as_text, parsed
+from agent_trace.text import as_text, parsed, parsed_any
 
 _RUNS = {
     "ai.generatetext": "dogenerate",
@@ -41,10 +41,8 @@ def _response(span: SpanData) -> Any:
 def _result(span: SpanData) -> Any:
     """It is JSON, even when the tool returned a string."""
     result = span.attributes.get("ai.toolCall.result")
-    match parsed(f"[{result}]"):
-        case [str(text)]:
-            return text
-    return result
+    text = parsed_any(result)
+    return text if isinstance(text, str) else result
 
 
 DIALECT = Dialect(
