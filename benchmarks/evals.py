@@ -1,6 +1,7 @@
-"""What an evaluation costs for each case, beside pydantic-evals. Usage: python -m benchmarks.evals [ROUNDS | alarms]
+"""What an evaluation costs for each case, beside pydantic-evals. Usage: python -m benchmarks.evals [alarms]
 
-`alarms` simulates how often `agent-trace compare` calls a version worse.
+It prints a Markdown table of CPU time, in about three minutes. `alarms` simulates how often `agent-trace compare` calls
+a version worse.
 """
 
 import asyncio
@@ -15,7 +16,10 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-SIZES = (100, 10_000)
+# For each number of cases, how many processes measure it. The table has their median.
+ROUNDS = {100: 3, 10_000: 1}
+# The same for every size, since a run alone does not depend on it.
+RUNS_ALONE = 1000
 CONCURRENCY = 8
 PEER = "peer_pydantic_evals"
 PEER_PACKAGES = ["pydantic-evals==2.85.0", "pydantic-ai-slim==2.85.0"]
@@ -103,7 +107,7 @@ async def measure(name, mode, size):
     questions = [f"tea number {number}" for number in range(int(size))]
     cases = [{"id": text, "input": text, "expected": f"It costs ${len(text)}"} for text in questions]
     await evaluate_all(cases[:20])
-    waiting = iter(questions)
+    waiting = (f"tea number {number}" for number in range(RUNS_ALONE))
 
     async def work():
         for question in waiting:
@@ -115,17 +119,17 @@ async def measure(name, mode, size):
     assert await evaluate_all(cases) == (1, len(cases))
     ended = time.process_time()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([(between - started) / len(cases), (ended - between) / len(cases), peak]))
+    print(json.dumps([(between - started) / RUNS_ALONE, (ended - between) / len(cases), peak]))
 
 
-def race(rounds):
+def race():
     from benchmarks.race import OFFLINE, PEERS, python_for
 
     PEERS[PEER] = PEER_PACKAGES
     variables = os.environ | OFFLINE | {"LOGFIRE_SEND_TO_LOGFIRE": "false", "LOGFIRE_IGNORE_NO_CONFIG": "1"}
     samples = defaultdict(list)
-    for _ in range(rounds):
-        for size in SIZES:
+    for size, rounds in ROUNDS.items():
+        for _ in range(rounds):
             for label, (name, mode) in ENTRANTS.items():
                 command = [python_for(name), "-m", "benchmarks.evals", "measure", name, mode, str(size)]
                 printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=variables)
@@ -160,5 +164,7 @@ if __name__ == "__main__":
             asyncio.run(measure(*arguments))
         case ["alarms"]:
             alarms()
-        case rounds:
-            race(int(*rounds or [3]))
+        case []:
+            race()
+        case _:
+            sys.exit(__doc__)
