@@ -24,7 +24,7 @@ def _to_id(value: object, dependency: str) -> str | None:
     # False is an int, and would otherwise make an approver called "False".
     if not isinstance(value, str | int | UUID | None) or isinstance(value, bool):
         raise TypeError(f"The {dependency} dependency must give a string, a number, a UUID or None.")
-    return None if value is None else str(value) or None
+    return None if value is None or value == "" else str(value)
 
 
 def _can_ask_for_approval(agent: Agent[Any]) -> bool:
@@ -43,14 +43,14 @@ class Caller:
     given_id: Any
     approver_id: str | None
     deps: Any
-    # The request's own, for logs and problems.
+    # The request's ASGI state. Logs and problems take the request's id and the conversation's from it.
     state: dict[str, Any]
     idempotency_key: str | None
 
 
 @dataclass(frozen=True)
 class Place:
-    """A conversation that a caller has been let into."""
+    """A conversation that a caller may use. `is_new` if it is not in the store yet."""
 
     id: str
     owner: str
@@ -102,12 +102,14 @@ class Access:
 
     async def deps_in(self, owner: str, who: Caller) -> Any:
         """The deps of a run that `who` starts in this owner's conversation."""
-        # Anonymous callers all have one id, so an approver among them is never taken for the owner.
-        if owner == who.id and (owner or who.approver_id is None):
+        # All anonymous callers have the id "", so an approver who has it too must not count as the owner.
+        is_anonymous_approver = not who.id and who.approver_id is not None
+        if owner == who.id and not is_anonymous_approver:
             return who.deps
         if self._owner_deps is not None:
             return await resolved(self._owner_deps(owner))
         if self._deps_are_the_id:
+            # The store has the owner's id as text. Give it back as the type that the dependency returns.
             id_type = str if who.given_id is None else type(who.given_id)
             return id_type(owner) if owner else None
         return who.deps

@@ -14,7 +14,7 @@ from spanwise.service.updates import Failed, Finished, Queued, finished_calls
 
 
 class Answering(ABC):
-    """Its feed always ends with `Finished` or `Failed`, and only once it has let go of all that it held."""
+    """Its feed always ends with `Finished` or `Failed`. That comes after the task has released its locks."""
 
     def __init__(self, settings: Settings, conversation_id: str, state: dict[str, Any]) -> None:
         self.conversation_id, self.feed = conversation_id, Feed()
@@ -49,6 +49,8 @@ class Answering(ABC):
 
 
 class Retelling(Answering):
+    """For a follower of a run that another process holds."""
+
     async def _answer(self) -> ChatResponse:
         self.feed.add([Queued()])
         return await retell(self._settings, self.conversation_id, self.feed)

@@ -112,7 +112,7 @@ def create_app(
     elif store is not None:
         raise ValueError("The agent has its own Conversation middleware. Give the store there or here, not both.")
 
-    # Every route asks for all three, since any of them may be what turns a stranger away.
+    # Every route runs all three dependencies, since any of them may be the application's authentication.
     async def caller(
         request: Request,
         response: Response,
@@ -121,7 +121,8 @@ def create_app(
         approver_id: Annotated[Any, Depends(approver if callable(approver) else _nothing)],
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
     ) -> Caller:
-        # For the guard to send. FastAPI drops them, a session's cookie too, if a route makes its own response.
+        # The guard sends the headers that dependencies set, such as a session's cookie. FastAPI would drop them,
+        # since our routes make their own responses.
         request.scope["state"]["dependency_headers"] = response.raw_headers
         return access.identify(caller_id, approver_id, run_deps, request.scope["state"], idempotency_key)
 
@@ -177,6 +178,7 @@ def create_app(
 
 
 def _add_health_route(app: FastAPI, agent: Agent[Any]) -> None:
+    # The names of each toolset's tools, by its `id()`.
     listed: dict[int, list[str]] = {}
 
     @app.get(HEALTH_ROUTE, response_model_exclude_none=True, responses=DOCUMENTED)
@@ -212,7 +214,7 @@ def _default_store(agent_name: str) -> DiskStore:
 
 
 def _correct_openapi(app: FastAPI, *, needs_token: bool) -> None:
-    """FastAPI cannot know what the guard does. It keeps the document that it returns, so edits to it last."""
+    """Add the guard's token and error format, which FastAPI cannot know of. It caches the document that we edit."""
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:

@@ -14,13 +14,13 @@ from spanwise.service.schemas import Verdict
 class Posted:
     """What is kept of a history that a client has posted."""
 
-    # Of its last message, and of all of them.
     last_id: str
+    # Of all its messages.
     ids: Collection[str]
-    # Whether the client says that it regenerates or edits that message.
+    # Whether the client says that it regenerates or edits the last message.
     replaces: bool
-    # Of the request as it came, before any decisions were left out. These clients send a request's headers again with
-    # the next one, so an idempotency key names a retry only if this is the same too.
+    # Of the request as it came, before `only_what_waits`. These clients repeat a request's headers on later ones, so
+    # a request is a retry only if both its idempotency key and this digest are the same.
     digest: str
 
 

@@ -66,7 +66,8 @@ async def to_input(parts: Sequence[str | Attachment]) -> list[InputItem]:
             items.append(InputText(part))
         elif part.is_link:
             kind, content = _kind(part), await _download(part.url)
-            if (downloaded := downloaded + len(content)) > MAX_BYTES:
+            downloaded += len(content)
+            if downloaded > MAX_BYTES:
                 raise _refusal(f"A message's files may have at most {MAX_BYTES // 10**6} MB in all.")
             items.append(InputFile.from_bytes(content, kind))
         else:

@@ -42,8 +42,14 @@ def with_client_tools(agent: Agent[Any], declared: Sequence[ToolDef], display: D
 
 
 def _with_tools(agent: Agent[Any], tools: Sequence[Callee]) -> Agent[Any]:
-    extended = agent.with_middleware()
+    extended = agent.with_middleware()  # With no arguments, this is a plain copy.
     extended.tools = [*agent.tools, *tools]
-    if targets := agent.handoffs:
-        extended.handoffs = lambda: [_with_tools(one, tools) for one in (targets() if callable(targets) else targets)]
+
+    def extended_targets() -> list[Agent[Any]]:
+        targets = agent.handoffs() if callable(agent.handoffs) else agent.handoffs
+        return [_with_tools(target, tools) for target in targets]
+
+    if agent.handoffs:
+        # A function, since handoffs may form a cycle.
+        extended.handoffs = extended_targets
     return extended

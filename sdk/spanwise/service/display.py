@@ -28,7 +28,7 @@ class Display:
         self._checks = {spec.name: bool(spec.validators or spec.output_tool) for spec in team}
 
     def checks_answers(self, agent: str) -> bool:
-        """Whether this agent's answer can be rejected after it is written. One that is gone may have had checks."""
+        """Whether this agent's answer can be rejected. An agent that no longer exists may have had any agent's checks."""
         return self._checks[agent] if agent in self._checks else any(self._checks.values())
 
     def shows(self, tool_name: str) -> bool:
@@ -68,7 +68,7 @@ class Display:
             parent = open_calls.get(call.parent_call_id or "")
             return self.shows(call.name) and (parent is None or is_shown(parent))
 
-        # A handoff among the waiting calls' siblings has not taken effect yet.
+        # Find the agent as it was before the paused turn, since a handoff in that turn has not taken effect yet.
         first_open = next(at for at, row in enumerate(rows) if isinstance(row, ToolUse) and row.call_status != "done")
         while first_open and isinstance(rows[first_open - 1], ToolUse):
             first_open -= 1
@@ -89,7 +89,8 @@ class Display:
         text = getattr(call, "edited_arguments", None) or call.content
         try:
             arguments = tool.to_json_value(tool.parse(text)) if tool else json.loads(text.strip() or "{}")
-            # Raises for what a response cannot carry, such as very deep nesting or half a character.
+            # Raises for what a response cannot carry: a lone surrogate, or very deep nesting. The five lists stand for
+            # the levels that a response puts around a call.
             Call(id="", name="", input=[[[[[arguments]]]]]).model_dump_json()
         except Exception:
             return text

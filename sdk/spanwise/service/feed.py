@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 
-from spanwise.service.updates import Failed, Finished, Opened, Update, standing
+from spanwise.service.updates import Failed, Finished, Opened, Update, without_discarded
 
 # Bounds what is encoded, and waits to be sent, for one reader.
 _LARGEST_BATCH = 1000
@@ -18,6 +18,7 @@ class Feed:
 
     @property
     def opened(self) -> bool:
+        """Whether the run holds its conversation and has passed the gate. Only `Queued` can come before that."""
         return any(isinstance(update, Opened) for update in self.updates[:2])
 
     def add(self, updates: Iterable[Update]) -> None:
@@ -32,9 +33,10 @@ class Feed:
         """Everything from the start to the end, in batches. A late reader can skip what has been taken back so far."""
         position, batch = 0, []
         if skip_discarded:
-            position, past = len(self.updates), standing(self.updates)
+            position, past = len(self.updates), without_discarded(self.updates)
             for start in range(0, len(past), _LARGEST_BATCH):
-                yield (batch := past[start : start + _LARGEST_BATCH])
+                batch = past[start : start + _LARGEST_BATCH]
+                yield batch
         while not (batch and isinstance(batch[-1], Finished | Failed)):
             await self._wait_past(position)
             batch = self.updates[position : position + _LARGEST_BATCH]

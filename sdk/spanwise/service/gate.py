@@ -23,7 +23,7 @@ class Gate:
     message: Sequence[InputItem]
     # Whether a new message may close calls that wait for approval.
     message_overrules: bool
-    # The run's id, unless `Conversation` has found an earlier run to go on with.
+    # The id to give the run, unless `Conversation` has found an earlier run to go on with.
     run_id: str
     critical = True
 
@@ -31,19 +31,20 @@ class Gate:
         if ctx.owner != self.owner:
             raise not_found()
         ctx.run_id = ctx.run_id or self.run_id
-        goes_on = ctx.progress.began_after is not None
-        speaks = bool(self.message) and not goes_on
-        if speaks and self.ask.posted:
-            brought = {item.item_id for item in self.message}
-            stored = [row for row in ctx.history if row.item_id not in brought]
-            ctx.history, speaks = place_message(stored, self.message, self.ask.posted)
+        is_resumed = ctx.progress.began_after is not None
+        adds_message = bool(self.message) and not is_resumed
+        if adds_message and self.ask.posted:
+            new_ids = {item.item_id for item in self.message}
+            stored = [row for row in ctx.history if row.item_id not in new_ids]
+            ctx.history, adds_message = place_message(stored, self.message, self.ask.posted)
         pending = ctx.pending
         need_approval = {call.tool_use_id for call in pending if call.waits_for == "approval"}
         if ctx.approvals.keys() - {call.tool_use_id for call in pending}:
             raise ApprovalError("No such call waits for a decision.")
         if need_approval.intersection(self.ask.results):
             raise Refusal(409, "not_pending", "That call waits for a decision, and not for a result.")
-        if speaks and not self.message_overrules and need_approval - ctx.approvals.keys():
+        if adds_message and not self.message_overrules and need_approval - ctx.approvals.keys():
             raise Refusal(409, "approval_pending", "A call waits for an approver. Send the message once it is decided.")
-        if not (self.message or ctx.approvals or pending or goes_on) and is_answered(ctx.history):
+        has_work = bool(self.message or ctx.approvals or pending or is_resumed)
+        if not has_work and is_answered(ctx.history):
             raise Refusal(409, "nothing_to_do", "The conversation has its answer. Send a message.")

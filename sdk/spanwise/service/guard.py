@@ -101,16 +101,18 @@ class Guard:
 
     def _check_origin(self, headers: Headers, *, is_mounted: bool) -> None:
         origin = headers.get("origin")
-        # Browsers send this header only over https and to localhost, and a proxy that rewrites Host leaves it alone.
+        # Sec-Fetch-Site comes first, since it stays right behind a proxy that rewrites Host. Browsers send it only
+        # over https and to localhost.
         if not origin or origin in self.allowed_origins or headers.get("sec-fetch-site") == "same-origin":
             return
         try:
             page = urlsplit(origin)
         except ValueError:
             page = urlsplit("")
-        # A page can point its own domain at this machine, so matching the Host header is not enough. A site that
-        # has mounted the service answers for its own host names.
-        if page.netloc != headers.get("host") or not (is_mounted or self.token or is_loopback(page.hostname)):
+        # Matching the Host header is not enough, since a stranger's page can point its own domain at this machine.
+        # Such a page has no token, and a site that has mounted the service checks its own host names.
+        is_trusted_host = is_mounted or self.token or is_loopback(page.hostname)
+        if page.netloc != headers.get("host") or not is_trusted_host:
             raise Refusal(
                 403,
                 "origin_not_allowed",
@@ -118,6 +120,7 @@ class Guard:
             )
 
     def _check_token(self, route: str, headers: Headers) -> bool:
+        """Whether the caller is authorised. Only the health route is open to one who is not."""
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if not self.token or (scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self.token.encode())):
             return True
@@ -126,6 +129,7 @@ class Guard:
         return False
 
     async def _with_body_read(self, headers: Headers, receive: Receive) -> Receive:
+        """Read and check the body, and return a `receive` from which the app gets it again."""
         unread = [await self._read_body(headers, receive)]
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if unread[0]["body"] and media_type != "application/json":
@@ -137,14 +141,19 @@ class Guard:
         return receive_again
 
     async def _read_body(self, headers: Headers, receive: Receive) -> Message:
+        self._check_size(int(headers.get("content-length", 0)))
         body = bytearray()
-        while max(len(body), int(headers.get("content-length", 0))) <= self.max_body_bytes:
+        while True:
             message = await receive()
             body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= self.max_body_bytes:
+            self._check_size(len(body))
+            if not message.get("more_body"):
                 return {**message, "body": bytes(body)}
-        detail = f"The body is larger than max_body_bytes, which is {self.max_body_bytes:,}."
-        raise Refusal(413, "body_too_large", detail)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_body_bytes:
+            detail = f"The body is larger than max_body_bytes, which is {self.max_body_bytes:,}."
+            raise Refusal(413, "body_too_large", detail)
 
 
 @dataclass

@@ -44,9 +44,9 @@ from spanwise.service.updates import (
 class Endings:
     """What is known of the runs that wrote a history, by the id of each run's last item."""
 
-    # The answers that were accepted.
+    # The text of each answer that was accepted.
     answers: Mapping[str, str] = field(default_factory=dict)
-    # Where a run stands that has not answered. What looks like an answer there has not passed its checks.
+    # The last items of runs that have not answered. Text there may look like an answer, but has not passed its checks.
     unsettled: Collection[str] = ()
 
     @classmethod
@@ -60,7 +60,7 @@ class _Draft:
 
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    # By call id. None for a hidden tool.
+    # The pieces of each call's arguments, by call id. None for a hidden tool.
     arguments: dict[str, list[str] | None] = field(default_factory=dict)
 
 
@@ -77,6 +77,7 @@ class Narrator:
 
     @property
     def _holds_text(self) -> bool:
+        """Whether the current agent's text is held back until it is accepted, instead of being streamed."""
         return self._display.checks_answers(self._agent)
 
     def hear(self, event: Event) -> list[Update]:
@@ -107,6 +108,7 @@ class Narrator:
         return []
 
     def _drafting(self) -> tuple[_Draft, list[Update]]:
+        """The current draft, with a `Step` to tell if it has only now begun."""
         if self._draft is not None:
             return self._draft, []
         self._draft = _Draft()
@@ -141,6 +143,7 @@ class Narrator:
     def _response(
         self, items: Sequence[Item], draft: _Draft | None, accepted: bool | None, answer: str | None
     ) -> Iterator[Update]:
+        """Tell one stored response. `draft` is what was streamed of it, and `answer` its text as it was accepted."""
         makes_calls = any(isinstance(item, ToolUse) for item in items)
         held: list[OutputText] = []
         if (self._holds_text or accepted is False) and not makes_calls:
@@ -158,6 +161,7 @@ class Narrator:
             yield Step(self._agent)
         yield from told
         if held and accepted is None:
+            # It is not checked yet, so a later `catch_up` must look at it again.
             self._told.difference_update(item.item_id for item in held)
         elif held and accepted:
             yield Step(self._agent)
@@ -188,7 +192,7 @@ class Narrator:
             self._callers[item.tool_use_id] = self._agent
             yield (called := self._display.called(item, self._agent))
             if called.by_provider:
-                # It ends with its response, since most providers never report a result.
+                # A provider's call is over once the response is complete. Most providers report no result for it.
                 yield self._display.returned(called, [found[called.id]] if called.id in found else [])
 
     def _results(
@@ -224,7 +228,9 @@ class Narrator:
 
 
 def _kind(item: Item) -> str:
-    return "input" if isinstance(item, InputItem) else "output" if isinstance(item, OutputItem) else "result"
+    if isinstance(item, InputItem):
+        return "input"
+    return "output" if isinstance(item, OutputItem) else "result"
 
 
 def _call_id(result: ResultItem) -> str:
@@ -237,6 +243,7 @@ def _is_accepted(group: Sequence[Item], following: Sequence[Item], endings: Endi
     if following and getattr(following[0], "sends_back", False):
         return False
     if last_id in endings.unsettled and last_id not in endings.answers:
+        # If the conversation has gone on, its run will never check it.
         return False if following else None
     return True
 
@@ -250,6 +257,6 @@ def _citations(items: Sequence[Item]) -> Iterator[Cited]:
     lists = (item.citations for item in items if isinstance(item, OutputText) and item.citations)
     cited = (citation for text in lists for citation in msgspec.json.decode(text, type=list[Citation]))
     for url, title in {citation.url: citation.title for citation in cited}.items():
-        # A page will make a link of it.
+        # A page will make a link of it, so schemes such as javascript: are left out.
         if url.lower().startswith(("http://", "https://")):
             yield Cited(url, title)

@@ -16,7 +16,7 @@ from spanwise.service.updates import Called, Returned
 
 
 class Reporter:
-    """Middleware for one request. It goes straight after the gate, so it tells only of a request that is let in."""
+    """Middleware for one request. It goes straight after the gate, so a refused request writes nothing."""
 
     critical = True
 
@@ -29,7 +29,7 @@ class Reporter:
 
     def before_agent(self, ctx: Context) -> None:
         items = own_rows(ctx.history)
-        # What an earlier attempt at this request has done is news too, since its client has lost that.
+        # The work of an earlier attempt at this request is told again, since the client never got it.
         before = items[: position_after(items, ctx.progress.began_after)]
         self._narrator, opened = open_turn(self._display, before, Endings.in_progress(before), self._decided)
         self._feed.add([opened, *self._narrator.catch_up(items, Endings.in_progress(items))])

@@ -17,7 +17,7 @@ from spanwise.service.service import Reading
 from spanwise.service.settings import Settings
 from spanwise.service.updates import Failed, Finished, Update
 
-# Turns each of an answer's updates into events. It may remember the earlier ones.
+# Turns one update into a protocol's server-sent events. It gets a stream's updates in order, and may keep state.
 Translate = Callable[[Update], Iterable[str]]
 # A client that takes nothing for this long is dropped.
 _SEND_SECONDS = 60
@@ -52,7 +52,7 @@ async def _read_to_the_end(feed: Feed) -> None:
 
 
 class StreamedAnswer(Response):
-    """A request that is turned away gets a real status, since nothing is sent before its first update."""
+    """Sends no headers before the first update, so that a refused request gets its error's status and not 200."""
 
     def __init__(
         self,

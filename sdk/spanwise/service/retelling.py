@@ -14,13 +14,17 @@ from spanwise.service.settings import Settings
 from spanwise.service.stored import Stored, following, is_answered, open_turn
 from spanwise.service.updates import Step, Text, finished_calls, sources, split_at
 
+# While the log does not change, the lock is checked only once in this many polls.
 _POLLS_BETWEEN_CHECKS = 5
 
 
 async def retell(
     settings: Settings, conversation_id: str, feed: Feed, after: str | None = None, decided: Collection[str] = ()
 ) -> ChatResponse:
-    """Tell one turn to its end: the turn of the item `after`, whose later items are the news, or else the last one."""
+    """Write one turn to the feed, until it ends. It is the last turn, or the turn of the item with the id `after`.
+
+    The client is taken to have that item and all before it, except the results of the `decided` calls.
+    """
     narrator: Narrator | None = None
     async with aclosing(_versions(settings, conversation_id)) as versions:
         async for stored, running in versions:
@@ -30,7 +34,7 @@ async def retell(
                 continue
             if not items:
                 break
-            _, progress = stored.run_that_ended_on(items) or (None, None)
+            progress = stored.progress_at(items)
             is_live = running and len(items) == len(stored.items) and not (progress and progress.ending)
             endings = stored.endings()
             if is_live:
@@ -50,18 +54,19 @@ async def retell(
 
 
 async def _versions(settings: Settings, conversation_id: str) -> AsyncGenerator[tuple[Stored, bool], None]:
-    """The conversation each time that it changes, and whether it had a run. The last time it had none."""
+    """The conversation each time that it changes, and whether it is running. Ends once it is not."""
     conversations, quiet_polls, is_first = settings.conversations, 0, True
     async with following(conversations, conversation_id) as changes:
         async for change in changes:
             quiet_polls = 0 if is_first or change.items or change.runs else quiet_polls + 1
-            # A run lets go just after its last write. Only a replica that dies goes without one.
+            # A run releases its lock just after its last write, so check soon after a change. The rarer checks
+            # after that are for a replica that has died.
             if quiet_polls > 1 and quiet_polls % _POLLS_BETWEEN_CHECKS:
                 continue
-            # Asked before reading, so that a run which has ended is read to its end.
+            # Checked before reading: if the run has ended, what we then read has all that it wrote.
             running = await settings.signals.is_running(conversation_id)
             if not (quiet_polls and running):
-                # A change brings only new items, and not what has become of earlier calls.
+                # Read it all again, since a change has only new items, and not the new status of earlier calls.
                 yield await Stored.read(conversations, conversation_id), running
             if not running:
                 return
@@ -69,8 +74,8 @@ async def _versions(settings: Settings, conversation_id: str) -> AsyncGenerator[
 
 
 def _has_ended(stored: Stored, items: Sequence[Item]) -> bool:
-    found = stored.run_that_ended_on(items)
-    return found[1].ending is not None if found else is_answered(items)
+    progress = stored.progress_at(items)
+    return is_answered(items) if progress is None else progress.ending is not None
 
 
 def _response(

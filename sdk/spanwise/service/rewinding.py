@@ -29,13 +29,13 @@ def place_message(rows: list[Item], message: Sequence[InputItem], posted: Posted
     calls = [call for call in later if isinstance(call, ToolUse) and not (call.is_answer or call.handed_to)]
     if not calls:
         earlier = [row for at, row in enumerate(rows) if at < start or row.parent_call_id]
-        # A run that fails takes a new message back, so an unchanged one stays as it was stored.
+        # An unchanged message keeps its stored items. New items would be taken back if the run failed.
         return [*earlier, *(stored_message if is_same_message else named(message, posted.last_id))], True
     if not is_same_last_message or any(call.run_output is not None for call in calls):
         raise _refusal("Tools have been called since that message. Send a new one instead.")
     if any(call.call_status != "done" for call in calls):
         return rows, False
-    # Only what the model made of the results is asked for again.
+    # Keep everything up to the last call's results, and ask the model again from there.
     end = max(at for at, row in enumerate(rows) if row is calls[-1])
     while end < len(rows) and not isinstance(rows[end], ResultItem):
         end += 1

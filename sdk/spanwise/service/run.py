@@ -24,7 +24,7 @@ from spanwise.tracing.run_spans import hiding_attributes
 
 
 class Run(Answering):
-    """`poll_seconds` gives the time between two looks for a request to stop."""
+    """`poll_seconds` gives the time between two checks of the store for a request to stop."""
 
     def __init__(
         self, settings: Settings, who: Caller, place: Place, ask: Ask, poll_seconds: Callable[[], float]
@@ -36,9 +36,12 @@ class Run(Answering):
         self._agent = settings.agent
         if ask.tools and settings.takes_client_tools:
             self._agent = with_client_tools(self._agent, ask.tools, settings.display)
-        key_scope = (who.id, who.approver_id, ask.posted and ask.posted.digest)
-        key = who.idempotency_key and ids.digest_of(key_scope, who.idempotency_key)
-        self._key, self._run_id = key, ids.run_id(key, ask.digest() if key else "")
+        # The digest of the idempotency key, if the request has one.
+        self._key: str | None = None
+        if who.idempotency_key:
+            key_scope = (who.id, who.approver_id, ask.posted.digest if ask.posted else None)
+            self._key = ids.digest_of(key_scope, who.idempotency_key)
+        self._run_id = ids.run_id(self._key, ask.digest() if self._key else "")
         # A request to stop that was made before this request, and so is meant for another run.
         self._earlier_cancel: str | None = None
 
@@ -66,7 +69,7 @@ class Run(Answering):
                 log(logging.WARNING, "cancel_check_failed", error, request_id=self._state["request_id"])
 
     async def _withdraw_earlier_cancel(self) -> None:
-        """Once this run has the conversation, the one that was to stop has ended."""
+        """Once this run holds the lock, the run that an earlier cancel was meant for has ended. So remove it."""
         if self._earlier_cancel and self.feed.opened:
             await self._settings.signals.withdraw(self.conversation_id, self._earlier_cancel)
             self._earlier_cancel = None
@@ -97,20 +100,20 @@ class Run(Answering):
         progress = stored.runs.get(self._run_id)
         if progress is None or progress.began_after is None:
             return await self._first_attempt()
-        latest_id, _ = stored.run_that_ended_on(stored.items) or (None, None)
-        if progress.ending or latest_id != self._run_id:
+        if progress.ending or stored.run_id_at(stored.items) != self._run_id:
             # It has ended, or a later request has taken its turn further.
             return await retell(self._settings, self.conversation_id, self.feed, progress.began_after, self._decisions)
         waiting = {call.id for call in self._settings.display.pending(stored.rows)}
-        return await self._run(self._run_id, {key: one for key, one in self._decisions.items() if key in waiting})
+        still_to_do = {call_id: decision for call_id, decision in self._decisions.items() if call_id in waiting}
+        return await self._run(self._run_id, still_to_do)
 
     async def _first_attempt(self) -> ChatResponse:
         if not self._ask.message:
             stored = await Stored.read(self._settings.conversations, self.conversation_id)
-            latest_id, _ = stored.run_that_ended_on(stored.items) or (None, None)
-            is_the_applications = latest_id is not None and not ids.is_run_of_a_request(latest_id)
-            if is_the_applications or stored.has_unchecked_answer():
-                # A new id would overtake the latest run, which has to finish itself. With none, that run goes on.
+            latest_id = stored.run_id_at(stored.items)
+            was_started_elsewhere = latest_id is not None and not ids.is_run_of_a_request(latest_id)
+            if was_started_elsewhere or stored.has_unchecked_answer():
+                # The latest run must finish under its own id. `Conversation` goes on with it if it is given none.
                 return await self._run(None, self._decisions)
         return await self._run(self._run_id, self._decisions)
 

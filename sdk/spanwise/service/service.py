@@ -20,12 +20,12 @@ from spanwise.service.signals import POLL_SECONDS
 from spanwise.service.stored import Stored, is_answered
 from spanwise.service.updates import Update
 
-# How often a replica asks the store, in all, whether its runs should stop.
+# Each run asks the store whether it should stop. A busy replica spaces those reads out, to about this many in all.
 _CANCEL_CHECKS_A_SECOND = 100
 _LONGEST_BETWEEN_CANCEL_CHECKS = 5
 _LONGEST_NAME = 255
 
-# A response enters this to read an answer, and leaves it when the answer ends or the client goes.
+# What `start` and `follow` return. A response stays inside it until the answer ends or the client disconnects.
 Reading = AbstractAsyncContextManager[Feed]
 
 
@@ -62,7 +62,7 @@ class Service:
         return Place(ids.key_conversation(who.id, who.idempotency_key), who.id, is_new=True)
 
     async def find(self, who: Caller, name: str, *, only_to_decide: bool = False) -> Place:
-        """The caller's conversation with this id or thread id. An approver may decide in anyone's, but not speak."""
+        """The caller's conversation with this id or thread id. With `only_to_decide`, an approver gets anyone's."""
         for conversation_id in (name, ids.thread_conversation(who.id, name)):
             owner = await self._conversations.owner(conversation_id)
             if owner is not None and (owner == who.id or (only_to_decide and who.approver_id is not None)):
@@ -81,7 +81,7 @@ class Service:
     # Runs.
 
     async def only_what_waits(self, place: Place, ask: Ask) -> Ask:
-        """For a client that posts its whole history: without the decisions and results for which no call waits."""
+        """Drop the decisions and results for which no call waits. A client's posted history repeats old ones."""
         if not (ask.approvals or ask.results):
             return ask
         calls = (await self._conversations.pending(place.id)).get(place.id, ())
@@ -92,7 +92,7 @@ class Service:
 
     @asynccontextmanager
     async def start(self, who: Caller, place: Place, ask: Ask) -> AsyncIterator[Feed]:
-        """Leaving waits for the run, so that the request's dependencies and span last as long as it does."""
+        """Start a run. The block's exit waits for it, so that the request's dependencies and span outlast it."""
         if place.is_new and not ask.message:
             raise not_found()
         run = Run(self.settings, who, place, ask, self._seconds_between_cancel_checks)
@@ -125,7 +125,7 @@ class Service:
 
     @asynccontextmanager
     async def follow(self, who: Caller, place: Place) -> AsyncIterator[Feed]:
-        """The last turn, from its start to its end."""
+        """Read the conversation's last turn from its start to its end, whichever replica runs it."""
         if self._follower_count >= self.settings.max_runs:
             raise _overloaded("streams")
         answering: Answering | None = self._held_here(place)
@@ -163,13 +163,13 @@ class Service:
 
     async def view(self, place: Place) -> View:
         display = self.settings.display
-        # Asked before reading, so that a conversation which is not running is whole.
+        # In this order: if nothing is running, what we then read has all that the last run wrote.
         running = await self.is_running(place)
         stored = await Stored.read(self._conversations, place.id)
         pending = display.pending(stored.rows)
         has_answer = is_answered(stored.items) and not stored.has_unchecked_answer()
         is_unfinished = not (running or pending or has_answer)
-        return View(stored.told(display, running=running), pending, running, is_unfinished)
+        return View(stored.as_updates(display, running=running), pending, running, is_unfinished)
 
     async def delete(self, place: Place) -> None:
         await self.cancel(place)
@@ -184,7 +184,7 @@ class Service:
         found = []
         for conversation_id in await self._conversations.pending():
             owner = await self._conversations.owner(conversation_id)
-            # One with no owner is the application's own, and cannot be decided through the service.
+            # A conversation with no owner is the application's own, and cannot be decided through the service.
             rows = None if owner is None else await self._conversations.load(conversation_id)
             found += [
                 WaitingCall(

@@ -42,7 +42,7 @@ class Signals:
         return False
 
     async def cancel_request(self, conversation_id: str) -> str | None:
-        """A token that names the standing request to stop, if there is one."""
+        """The token of the stored request to stop, if there is one."""
         return await self._store.read(self._cancel_key(conversation_id))
 
     async def withdraw(self, conversation_id: str, token: str) -> None:
@@ -50,7 +50,8 @@ class Signals:
             await self._store.delete(self._cancel_key(conversation_id))
 
     async def ask_to_stop(self, conversation_id: str) -> str:
-        await self._store.write(self._cancel_key(conversation_id), token := secrets.token_hex(8))
+        token = secrets.token_hex(8)
+        await self._store.write(self._cancel_key(conversation_id), token)
         return token
 
     async def wait_until_stopped(self, conversation_id: str, token: str) -> None:
@@ -63,7 +64,7 @@ class Signals:
                 if time.monotonic() > deadline:
                     raise ConversationBusyError("The run has not stopped.")
                 await asyncio.sleep(POLL_SECONDS / 2)
-            # Long enough for followers, and for a retry that waits, to learn why the run ended.
+            # Keep the request in the store a little longer, so that followers and waiting retries see why the run ended.
             await asyncio.sleep(3 * POLL_SECONDS)
         finally:
             await self.withdraw(conversation_id, token)

@@ -22,9 +22,9 @@ def following(conversations: Conversation, conversation_id: str) -> aclosing[Any
 
 class Stored:
     def __init__(self, rows: list[Item], runs: Mapping[str, Progress]) -> None:
-        # With sub-agents' rows, and without them.
+        # `rows` has sub-agents' rows too, and `items` does not.
         self.rows, self.items = rows, own_rows(rows)
-        # In the order in which they last wrote.
+        # By run id, in the order in which they last wrote.
         self.runs = runs
 
     @classmethod
@@ -50,21 +50,27 @@ class Stored:
         after = position_after(self.items, item_id)
         if after is None:
             return None
-        return self.items[: next((start for start in message_starts(self.items) if start >= after), None)]
+        next_turn = next((start for start in message_starts(self.items) if start >= after), len(self.items))
+        return self.items[:next_turn]
 
-    def run_that_ended_on(self, items: Sequence[Item]) -> tuple[str, Progress] | None:
-        """The latest durable run that stands at the last of these items, with its id."""
+    def run_id_at(self, items: Sequence[Item]) -> str | None:
+        """The latest durable run whose last item is the last of these."""
         for run_id, run in reversed(list(self.runs.items())):
             if items and run.began_after is not None and run.last_item == items[-1].item_id:
-                return run_id, run
+                return run_id
         return None
+
+    def progress_at(self, items: Sequence[Item]) -> Progress | None:
+        """That run's progress."""
+        run_id = self.run_id_at(items)
+        return None if run_id is None else self.runs[run_id]
 
     def has_unchecked_answer(self) -> bool:
         """Whether the history ends with an answer that its run has not accepted."""
-        _, run = self.run_that_ended_on(self.items) or (None, None)
+        run = self.progress_at(self.items)
         return run is not None and run.ending is None and is_answered(self.items)
 
-    def told(self, display: Display, *, running: bool) -> list[Update]:
+    def as_updates(self, display: Display, *, running: bool) -> list[Update]:
         """The whole conversation, as its user may see it."""
         updates = Narrator(display).catch_up(self.items, self.endings())
         if running:
@@ -73,6 +79,7 @@ class Stored:
         calls = {row.tool_use_id: row for row in self.rows if isinstance(row, ToolUse)}
         settled = {update.call.id for update in updates if isinstance(update, Returned)}
         for waiting in pending_calls(self.rows):
+            # A call that waits was not interrupted, and nor were the sub-agents above it.
             call_id: str | None = waiting.tool_use_id
             while call_id:
                 settled.add(call_id)
@@ -85,7 +92,7 @@ class Stored:
 def open_turn(
     display: Display, before: Sequence[Item], endings: Endings, decided: Collection[str] = ()
 ) -> tuple[Narrator, Opened]:
-    """Begin to tell the turn that `before` ends in. The results of the `decided` calls are left to be told as news."""
+    """A narrator for the last turn of `before`, and that turn so far. It has yet to tell the `decided` calls' results."""
     known = [item for item in before if not (isinstance(item, ResultItem) and item.tool_use_id in decided)]
     start = last_turn_start(known)
     narrator = Narrator(display, known[:start])

@@ -107,7 +107,7 @@ class Opened:
 
     Attributes:
         question_id: The user's message that is being answered.
-        earlier: What the answer held before this request. Whoever sent the request has it, and a follower does not.
+        earlier: The part of the answer from before this request, as before an approval. Only a follower lacks it.
     """
 
     question_id: str
@@ -146,8 +146,8 @@ def sources(updates: Sequence[Update]) -> list[Source]:
     return [Source(url=url, title=title) for url, title in titles.items()]
 
 
-def standing(updates: Sequence[Update]) -> list[Update]:
-    """These updates without what they take back themselves."""
+def without_discarded(updates: Sequence[Update]) -> list[Update]:
+    """These updates without each `Discarded` and the step that it takes back."""
     kept: list[Update] = []
     step_at = None
     for update in updates:

@@ -24,7 +24,7 @@ from spanwise.service.updates import (
     Step,
     Text,
     Update,
-    standing,
+    without_discarded,
 )
 
 _DECISION_SCHEMA = {
@@ -33,7 +33,7 @@ _DECISION_SCHEMA = {
     "required": ["approved"],
 }
 _MEDIA_PARTS: dict[str, Any] = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
-# These repeat text of the client's own, which may hold half a character. Only an escape can carry that.
+# These repeat the client's own text, which may hold a lone surrogate. json.dumps escapes that; pydantic would raise.
 _ECHOES = (ag.RunStartedEvent, ag.RunFinishedEvent, ag.MessagesSnapshotEvent)
 
 
@@ -59,14 +59,14 @@ class Events:
         self._supplied, self._stored = supplied, stored
         self._ids: dict[str, Any] = {"thread_id": body.thread_id, "run_id": body.run_id}
         self._has_started = False
-        # The client has these messages, and then what `_sent` adds up to.
+        # The client's messages are `_base`, followed by those that the updates in `_sent` make.
         self._base: list[ag.Message] = body.messages
         self._sent: list[Update] = []
         self._reasoning_ids = {message.id for message in body.messages if message.role == "reasoning"}
         # Of the current step: its agent and its assistant message.
         self._agent: str | None = None
         self._message_id: str | None = None
-        # What has started and not ended. A call has whether any of its arguments have been sent.
+        # What has had its start event and not its end. `_open_calls` says for each whether arguments have been sent.
         self._text_is_open = False
         self._open_reasoning: str | None = None
         self._open_calls: dict[str, bool] = {}
@@ -116,8 +116,12 @@ class Events:
                 self._open_calls[id] = True
                 yield ag.ToolCallArgsEvent(tool_call_id=id, delta=text)
             case Called(id, name, input):
-                yield from self._start_call(id, name) if id not in self._open_calls else self._end_texts()
-                if not self._open_calls.pop(id):
+                if id in self._open_calls:
+                    yield from self._end_texts()
+                else:
+                    yield from self._start_call(id, name)
+                has_sent_arguments = self._open_calls.pop(id)
+                if not has_sent_arguments:
                     yield ag.ToolCallArgsEvent(tool_call_id=id, delta=_arguments(input))
                 yield ag.ToolCallEndEvent(tool_call_id=id)
             case Returned(call):
@@ -148,7 +152,7 @@ class Events:
 
     def _open(self, opened: Opened) -> Iterator[ag.BaseEvent]:
         if self._stored is not None:
-            # The store may have more of this turn than `earlier` does, and that is about to be told again.
+            # Take the stored thread only up to the question. The feed is about to bring the rest of this turn.
             asked = (
                 at for at, one in enumerate(self._stored) if isinstance(one, Asked) and one.id == opened.question_id
             )
@@ -167,7 +171,8 @@ class Events:
 
     def _start_call(self, id: str, name: str) -> Iterator[ag.BaseEvent]:
         yield from self._end_texts()
-        self._open_calls[id], self._message_id = False, self._message_id or _id_of_calling(id)
+        self._open_calls[id] = False
+        self._message_id = self._message_id or _message_id_for_call(id)
         yield ag.ToolCallStartEvent(tool_call_id=id, tool_call_name=name, parent_message_id=self._message_id)
 
     def _end_reasoning(self) -> Iterator[ag.BaseEvent]:
@@ -188,7 +193,7 @@ class Events:
         self._open_calls = {}
 
     def _snapshot(self) -> ag.BaseEvent:
-        messages = [*self._base, *_to_messages(standing(self._sent))]
+        messages = [*self._base, *_to_messages(without_discarded(self._sent))]
         if not any(message.role == "reasoning" for message in messages):
             # A client keeps its reasoning if a snapshot has none, so what is taken back must be emptied.
             messages += [ag.ReasoningMessage(id=id, content="") for id in self._reasoning_ids]
@@ -197,7 +202,7 @@ class Events:
     def _finish(self, pending: Sequence[PendingCall], trace_id: str | None = None) -> Iterator[ag.BaseEvent]:
         for call in pending:
             if not self._has_call(call.id):
-                # It is a sub-agent's.
+                # A sub-agent's call is shown only once it waits.
                 yield from self._events(Called(call.id, call.name, call.input))
         yield from self._end_all()
         interrupts = [self._interrupt(call) for call in pending if call.waits_for == "approval"]
@@ -224,7 +229,7 @@ def _encode(event: ag.BaseEvent) -> str:
     return f"data: {event.model_dump_json(by_alias=True)}\n\n"
 
 
-def _id_of_calling(call_id: str) -> str:
+def _message_id_for_call(call_id: str) -> str:
     """For an assistant message that begins with this call."""
     return f"{call_id}-message"
 
@@ -266,7 +271,8 @@ def _to_messages(updates: Iterable[Update]) -> list[ag.Message]:
     def assistant(id: str) -> ag.AssistantMessage:
         nonlocal answer
         if answer is None:
-            messages.append(answer := ag.AssistantMessage(id=id, name=agent))
+            answer = ag.AssistantMessage(id=id, name=agent)
+            messages.append(answer)
         return answer
 
     for update in updates:
@@ -282,7 +288,7 @@ def _to_messages(updates: Iterable[Update]) -> list[ag.Message]:
             case Text(id, text):
                 texts.setdefault(assistant(id).id, []).append(text)
             case Called(id, name, input):
-                message = assistant(_id_of_calling(id))
+                message = assistant(_message_id_for_call(id))
                 call = ag.ToolCall(id=id, function=ag.FunctionCall(name=name, arguments=_arguments(input)))
                 message.tool_calls = [*(message.tool_calls or ()), call]
             case Returned():

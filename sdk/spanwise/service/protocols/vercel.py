@@ -115,25 +115,28 @@ def _to_ask(body: VercelRequest, *, with_tools: bool) -> Ask:
         raise invalid("The last message must be the user's. A client cannot give instructions.")
     approvals: dict[str, Verdict] = {}
     results: dict[str, Any] = {}
-    for message in body.messages[-2 if last.role == "user" else -1 :]:
-        for part in message.parts if message.role == "assistant" else ():
-            if part.tool_call_id is None:
-                continue
-            if part.state == "approval-responded" and part.approval and part.approval.approved is not None:
-                approved = part.approval.approved
-                approvals[part.tool_call_id] = Verdict(
-                    approved=approved, reason=None if approved else part.approval.reason
-                )
-            elif part.state == "output-available" and not part.provider_executed:
-                results[part.tool_call_id] = part.output
-            elif part.state == "output-error" and not part.provider_executed:
-                results[part.tool_call_id] = ToolError(part.error_text or "The tool failed.")
+    for part in _latest_answer(body.messages):
+        if part.tool_call_id is None:
+            continue
+        if part.state == "approval-responded" and part.approval and part.approval.approved is not None:
+            reason = None if part.approval.approved else part.approval.reason
+            approvals[part.tool_call_id] = Verdict(approved=part.approval.approved, reason=reason)
+        elif part.state == "output-available" and not part.provider_executed:
+            results[part.tool_call_id] = part.output
+        elif part.state == "output-error" and not part.provider_executed:
+            results[part.tool_call_id] = ToolError(part.error_text or "The tool failed.")
     content = list(_content(last)) if last.role == "user" else []
     if last.role == "user" and not content:
         raise invalid("The message has no text and no file.")
     replaces = body.trigger == "regenerate-message" or body.message_id == last.id
     ask = Ask(content, approvals, results, _to_tools(body.tools) if with_tools else ())
     return ask.with_history([message.id for message in body.messages], replaces=replaces)
+
+
+def _latest_answer(messages: list[UiMessage]) -> list[UiPart]:
+    """The parts of the assistant's message that ends the history, or that the user's new message follows."""
+    earlier = messages[:-1] if messages[-1].role == "user" else messages
+    return earlier[-1].parts if earlier and earlier[-1].role == "assistant" else []
 
 
 def _content(message: UiMessage) -> Iterator[str | Attachment]:

@@ -54,11 +54,12 @@ class Chunks:
         self._can_erase, self._may_decide, self._denied = can_erase, may_decide, denied
         self._continues = continued is not None
         self._known_calls = set(continued or ())
-        # The calls of this stream that have no result yet.
+        # The calls of this stream that have no result yet. It is a dict for its order.
         self._unended: dict[str, None] = {}
         self._in_step = False
-        # Of the current step: the kind of each text that has not ended, and the name of each unfinished call, by id.
+        # By id, "text" or "reasoning" for each text of the current step that has not ended.
         self._texts: dict[str, str] = {}
+        # By id, the name of each call whose arguments are still being written.
         self._begun: dict[str, str] = {}
 
     def __call__(self, update: Update) -> Iterator[str]:
@@ -112,14 +113,14 @@ class Chunks:
                 yield {"type": "finish", "finishReason": reason} | metadata
             case Failed(problem, pending):
                 yield from self.end(pending)
-                # As JSON, because that is also what the client makes of a request that is refused.
-                yield (
-                    {"type": "abort"}
-                    if problem.code == "cancelled"
-                    else {"type": "error", "errorText": as_json(problem)}
-                )
+                if problem.code == "cancelled":
+                    yield {"type": "abort"}
+                else:
+                    # As JSON, so that `error.message` has one form. For a refused request it is the response's body.
+                    yield {"type": "error", "errorText": as_json(problem)}
 
     def end(self, pending: Sequence[PendingCall]) -> Iterator[Chunk]:
+        """Close the message, with these calls left waiting."""
         yield from self._abandon_calls()
         waiting = {call.id for call in pending}
         for id in (id for id in self._unended if waiting and id not in waiting):
