@@ -11,7 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from spanwise.agent import Agent
-from spanwise.temporal.attempt import Attempt, MakeDeps, may_pass
+from spanwise.temporal.attempt import Attempt, MakeDeps, is_temporary
 from spanwise.temporal.closing import close_open_calls
 from spanwise.temporal.failures import RunCancelledError, store_error
 from spanwise.temporal.handover import WorkerStopping, is_given_up
@@ -49,23 +49,24 @@ class Activities:
                         return
                 except TimeoutError:
                     pass  # Another process is at work on it.
-        raise _expected("The run is waiting.", "Waiting")
+        raise _retryable("The run is waiting.", "Waiting")
 
     @activity.defn(name="spanwise.fail")
     async def fail(self, job: Job) -> None:
-        """Not part of `advance`, since only the workflow knows whether a failed attempt still had the run."""
+        """Make the ticket's failure final. `advance` cannot, since an attempt may fail after another has taken over."""
         async with self._working_on(job) as (_, slot), slot.edit() as ticket:
             close(ticket, ticket.failure)
 
     @activity.defn(name="spanwise.cancel")
     async def cancel(self, job: Job) -> None:
+        """Close the run's open calls, and leave a `RunCancelledError` in its ticket unless it has answered."""
         async with self._working_on(job) as (agent, slot):
             if (request := (await slot.read()).request) is None:
                 return
             conversation = conversation_of(agent)
             ids = request.conversation_id, request.run_id
             snapshot = before = await Snapshot.read(conversation, *ids)
-            # Even with no open call, since taking the conversation's lock shuts out a worker that has frozen.
+            # Done even if no call is open: it takes the conversation's lock, so a frozen worker can write no more.
             if before.is_latest:
                 await close_open_calls(agent.name, conversation, request)
                 snapshot = await Snapshot.read(conversation, *ids)
@@ -85,34 +86,34 @@ class Activities:
             # Retried, since during a deploy another worker may have it.
             raise ApplicationError(f"This worker has no agent named {job.agent!r}.", type="UnknownAgent")
         slot = TicketSlot(conversation_of(agent).store, job.ticket_key)
-        heart = asyncio.create_task(_beat())
+        heartbeats = asyncio.create_task(_send_heartbeats())
         try:
             yield agent, slot
         except WorkerStopping:
-            raise _expected("The worker is stopping.", "WorkerStopping", timedelta(milliseconds=1)) from None
+            raise _retryable("The worker is stopping.", "WorkerStopping", timedelta(milliseconds=1)) from None
         except asyncio.CancelledError:
             if is_given_up():
-                # Temporal would log a stack trace.
+                # For a cancel that it did not ask for, Temporal would log a stack trace.
                 logger.info("A run of %s has been taken from this worker.", job.agent)
-                raise _expected("This attempt no longer counts.", "TakenOver") from None
+                raise _retryable("This attempt no longer counts.", "TakenOver") from None
             raise
         except Exception as error:
             name = type(error).__name__
-            if may_pass(error, slot):
+            if is_temporary(error, slot):
                 logger.warning("A run of %s will be tried again. %s: %s", job.agent, name, error)
-                raise _expected("The store has failed, or the conversation is busy.", name) from None
+                raise _retryable("The store has failed, or the conversation is busy.", name) from None
             logger.exception("A run of %s cannot go on.", job.agent)
             raise ApplicationError("The worker's log has the cause.", type=name, non_retryable=True) from None
         finally:
-            heart.cancel()
+            heartbeats.cancel()
 
 
-async def _beat() -> None:
+async def _send_heartbeats() -> None:
     while True:
         await asyncio.sleep(HEARTBEAT_INTERVAL.total_seconds() / 2)
         activity.heartbeat()
 
 
-def _expected(message: str, kind: str, retry_after: timedelta | None = None) -> ApplicationError:
+def _retryable(message: str, kind: str, retry_after: timedelta | None = None) -> ApplicationError:
     """A failure that Temporal retries, and leaves out of its own logs and metrics."""
     return ApplicationError(message, type=kind, next_retry_delay=retry_after, category=ApplicationErrorCategory.BENIGN)

@@ -44,7 +44,7 @@ class Attempt:
         return bool(self._delivery.decisions) and self._delivery.taken >= self._delivery.decisions.keys()
 
     async def run(self) -> State:
-        """An error of the run goes into the ticket. One that may pass is raised, for Temporal to try again."""
+        """An error of the run goes into the ticket. A temporary one is raised, for Temporal to try again."""
         ticket = await self._slot.read()
         if (request := ticket.request) is None:
             return "ended"
@@ -56,7 +56,7 @@ class Attempt:
         try:
             is_paused = await self._run_agent(request, approvals)
         except Exception as error:
-            if may_pass(error, self._slot):
+            if is_temporary(error, self._slot):
                 raise
             is_refusal = bool(approvals) and (isinstance(error, ApprovalError) or not self.is_carried_out)
             await self._record_error(request, error, is_refusal)
@@ -71,7 +71,7 @@ class Attempt:
         return await Snapshot.read(self._conversation, request.conversation_id, request.run_id)
 
     async def _approvals(self, request: Request) -> Approvals:
-        """Without those that an earlier attempt carried out. A call that it took back before it began waits again."""
+        """The decisions that are left to carry out. An earlier attempt's count as done unless the call waits again."""
         decisions, done = self._delivery.decisions, set(self._delivery.taken)
         if done:
             done -= {call.tool_use_id for call in (await self._snapshot(request)).pending()}
@@ -80,7 +80,7 @@ class Attempt:
         return {call_id: load_decision(stored) for call_id, stored in decisions.items() if call_id not in done}
 
     async def _run_agent(self, request: Request, approvals: Approvals) -> bool:
-        """Whether it has paused."""
+        """Returns whether the run has paused."""
         hand_over = HandOver(self._slot.store, self._conversation.key(request.conversation_id))
         take_turns = TakeTurns(self._conversation, request.conversation_id)
         hooks = take_turns, NoteDecisions(approvals.keys(), self._note_taken), hand_over
@@ -110,7 +110,7 @@ class Attempt:
             self._tell_workflow()
 
     def _tell_workflow(self) -> None:
-        """In the background, since the tool need not wait. If it fails, the activity's result says the same."""
+        """Signal that the decisions are carried out, without making the tool wait. The activity's result repeats it."""
 
         async def tell() -> None:
             workflow = activity.client().get_workflow_handle(activity.info().workflow_id or "")
@@ -127,17 +127,18 @@ class Attempt:
         return "waiting"
 
     async def _record_error(self, request: Request, error: Exception, is_refusal: bool) -> None:
+        """A refusal is an error that stopped only the decisions: it goes to their decider, and the run keeps waiting."""
         if not isinstance(error, AgentError):
             logger.error("A run of %s failed.", self._agent.name, exc_info=error)
         failure = store_error(error, await self._conversation.load(request.conversation_id) or ())
         async with self._slot.edit() as ticket:
-            was_wanted = ticket.deliveries.pop(self._token, None) is not None
+            decider_waits = ticket.deliveries.pop(self._token, None) is not None
             if ticket.request is not None and not is_refusal:
                 ticket.failure = failure
-            elif was_wanted and not self.is_carried_out:
+            elif decider_waits and not self.is_carried_out:
                 ticket.refusals[self._token] = failure
 
 
-def may_pass(error: BaseException, slot: TicketSlot) -> bool:
+def is_temporary(error: BaseException, slot: TicketSlot) -> bool:
     """Whether to try again: the worker is stopping, another holds the conversation, or the store has failed."""
     return isinstance(error, WorkerStopping | ConversationBusyError) or slot.is_outage(error)

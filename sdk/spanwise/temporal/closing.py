@@ -29,7 +29,7 @@ class _CloseCalls(Middleware):
         stored = list(ctx.history)
         if has_answered(ctx.progress):
             raise _Closed("It has answered meanwhile.")
-        # With its ending, a paused run would only give its stored result.
+        # Drop the ending, since a paused run that has one returns its stored result and writes nothing.
         ctx.restore(stored, {None: replace(ctx.progress, ending=None)})
         nested = [item for item in stored if item.parent_call_id]
 

@@ -37,7 +37,7 @@ class Failure(Struct, omit_defaults=True):
     message: str
     usage: Usage = Usage()
     trace_id: str | None = None
-    # An item_id stands for an item that the conversation's log has, as it has nearly all.
+    # Each is an item_id if the conversation's log has the item, and otherwise the item's whole row.
     history: list[str | dict[str, Any]] = []
     new_item_ids: list[str] = []
     attempts: list[_Attempt] = []

@@ -32,8 +32,8 @@ from spanwise.temporal.workflow import RunWorkflow
 
 _Result = TypeVar("_Result")
 
-# Seconds between the looks that a waiting client takes at the store, or at a server that is down.
-_LOOK_INTERVAL = 1
+# How often a waiting client asks the store, or a server that is down.
+_POLL_SECONDS = 1
 
 
 class RunHandle(Generic[Output]):
@@ -57,9 +57,9 @@ class RunHandle(Generic[Output]):
     async def result(self) -> RunResult[Output]:
         """Wait for the answer, through any pauses. Raises the run's `AgentError`, or `RunCancelledError`."""
         watcher = asyncio.create_task(self._report_an_outside_answer())
+        # The outcome is in the store. How the workflow ended only chooses the error to raise if it is not.
         try:
             await _through_outages(self._workflow.result)
-            # This and the others count only if the store has no outcome.
             fallback = AgentError("No worker has found this run in its store. Give clients and workers the same store.")
         except WorkflowFailureError as error:
             if isinstance(error.cause, CancelledError | TerminatedError):
@@ -140,7 +140,7 @@ class RunHandle(Generic[Output]):
             has_read = has_ended = False
             while not has_ended:
                 try:
-                    # Taken before each read, so that the last one has what was stored just before the end.
+                    # Noted before each read, so that one more read follows the run's end and gets its last items.
                     was_done = ending.done()
                     async for update in self._conversation.follow(self.conversation_id):
                         has_read = True
@@ -155,7 +155,7 @@ class RunHandle(Generic[Output]):
                     # A store that has never answered may be the wrong one, or have another password.
                     if not (has_read and self._slot.is_outage(error)):
                         raise
-                    await asyncio.sleep(_LOOK_INTERVAL)
+                    await asyncio.sleep(_POLL_SECONDS)
             await ending
         finally:
             ending.cancel()
@@ -183,14 +183,14 @@ class RunHandle(Generic[Output]):
                 if error.status != RPCStatusCode.RESOURCE_EXHAUSTED:
                     _raise_unless_not_found(error)
                     return False
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _report_an_outside_answer(self) -> None:
         """A decision made outside Temporal may finish the run. Workers would notice too, but minutes later."""
         while True:
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_SECONDS)
             with suppress(Exception):
-                async for update in self._conversation.follow(self.conversation_id, _LOOK_INTERVAL):
+                async for update in self._conversation.follow(self.conversation_id, _POLL_SECONDS):
                     if has_answered(update.runs.get(self.run_id)):
                         await self._workflow.signal(RunWorkflow.look)
                         return
@@ -209,7 +209,7 @@ async def _through_outages(request: Callable[[], Awaitable[_Result]]) -> _Result
         except RPCError as error:
             if error.status not in (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED):
                 raise
-        await asyncio.sleep(_LOOK_INTERVAL)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _raise_unless_not_found(error: RPCError) -> None:

@@ -44,7 +44,7 @@ class HandOver(Middleware):
     def __init__(self, store: LockingStore, log_key: str) -> None:
         self._store, self._log_key = store, log_key
         self._running: set[str] = set()
-        # A sub-agent's call counts as running too, but it can go on from its rows.
+        # These are in `_running` too, but need not be waited for: a sub-agent goes on from its stored rows.
         self._sub_agent_calls: set[str | None] = set()
         self._has_stopped = False
 
@@ -59,7 +59,8 @@ class HandOver(Middleware):
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            # An outage of Temporal gives up every attempt, however healthy. The next one waits for our lock.
+            # After an outage Temporal gives up even on healthy attempts, so let running tools finish. The next
+            # attempt cannot begin meanwhile, since we hold the conversation's lock.
             while is_given_up() and not task.done() and self._is_tool_running and await self._is_still_wanted():
                 await asyncio.wait([task], timeout=_CHECK_INTERVAL)
             raise
@@ -91,7 +92,7 @@ class HandOver(Middleware):
     async def _has_lock(self) -> bool:
         with suppress(Exception):
             try:
-                # It changes nothing, but is refused like any write if another worker has taken over.
+                # An empty append changes nothing, but is refused like any write if another worker has the lock.
                 await extend(self._store, self._log_key, "", 1)
             except LockLostError:
                 return False

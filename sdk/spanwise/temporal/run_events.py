@@ -16,7 +16,7 @@ class RunEvents:
         self._announced_calls: set[str] = set()
         self._unanswered_calls: set[str] = set()
         self._has_seen_progress = False
-        # An update does not say which calls wait, and finding out reads the whole log.
+        # Whether to ask which calls wait. An update does not say, and asking reads the whole log.
         self.may_have_paused = False
 
     def of_update(self, update: Update) -> Iterator[Event]:

@@ -37,7 +37,7 @@ class Snapshot:
         """Whether it has nothing to do but wait."""
         if self.is_latest and self.progress is not None and has_paused(self.progress):
             return True
-        # A refused decision leaves no ending.
+        # After a refused decision the run waits too, but has no ending that says so.
         open_calls = self.open_calls()
         above_open_calls = {call.parent_call_id for call in open_calls}
         return bool(open_calls) and all(call.waits_for or call.tool_use_id in above_open_calls for call in open_calls)

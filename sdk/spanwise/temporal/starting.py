@@ -74,7 +74,7 @@ async def start_run(
     async def start(if_open: WorkflowIDConflictPolicy) -> None:
         await client.start_workflow(
             RunWorkflow.run,
-            args=[Job(agent.name, slot.key, heartbeat_timeout), False],
+            args=[Job(agent.name, slot.key, heartbeat_timeout), False],  # It is not waiting for a decision.
             id=run.workflow_id,
             task_queue=task_queue,
             id_conflict_policy=if_open,
@@ -101,7 +101,7 @@ async def start_run(
 
 
 async def _has_answered(conversation: Conversation, request: Request, items: list[Item]) -> bool:
-    """Raises the RunIdError that a worker would meet, which must not become the outcome of the run that has the id."""
+    """Raises RunIdError for a reused id. If a worker found that out, it would store it as the earlier run's outcome."""
     key = conversation.key(request.conversation_id)
     log = Log.parse(key, await conversation.store.read(key) or "")
     if request.run_id not in log.runs:

@@ -28,7 +28,7 @@ class Request(Struct):
     conversation_id: str
     run_id: str
     workflow_id: str
-    # Emptied once the log has it for good.
+    # Emptied at the first pause, when the conversation's log has it and can no longer take it back.
     input: list[dict[str, Any]]
     input_digest: str
     context_json: str
@@ -51,7 +51,7 @@ class Ticket(Struct, omit_defaults=True):
     # None once the run has ended. Only then does `failure` count, since a worker that has lost the run may leave one.
     request: Request | None = None
     failure: Failure | None = None
-    # By token. A delivery that is refused gives way to the reason, until its decider has read that.
+    # Both by token. A refused delivery is replaced by its error, which stays until the decider has read it.
     deliveries: dict[str, Delivery] = {}
     refusals: dict[str, Failure] = {}
 
@@ -84,8 +84,8 @@ class TicketSlot:
             await self.store.write(self.key, msgspec.json.encode(ticket).decode())
 
     def is_outage(self, error: BaseException) -> bool:
-        """Whether this error, or its cause, came from the store and may pass. A refused key or value will not."""
-        # A store may raise any type, and a user's critical hook may raise the same, so only the origin tells.
+        """Whether this error, or its cause, came from the store and is temporary. A refused key or value is not."""
+        # A store may raise any type, and a user's hook may raise the same. So look for the store in the traceback.
         origins = (one for one in (error, error.__cause__) if one and not isinstance(one, TypeError | ValueError))
         frames = (frame for one in origins for frame, _ in traceback.walk_tb(one.__traceback__))
         return any(frame.f_locals.get("self") is self.store for frame in frames)

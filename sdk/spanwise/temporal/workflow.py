@@ -19,10 +19,10 @@ from spanwise.threads import uninterrupted
 
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.25), maximum_interval=timedelta(seconds=10))
 # Unlike a timer, a retry adds nothing to the history, however long a run waits.
-_LOOK_AGAIN = RetryPolicy(initial_interval=timedelta(seconds=2), maximum_interval=timedelta(minutes=5))
-# Temporal wants some limit. It is the heartbeat that finds a dead worker.
+_WATCH_RETRY = RetryPolicy(initial_interval=timedelta(seconds=2), maximum_interval=timedelta(minutes=5))
+# Temporal requires a time limit. It is the heartbeat that finds a dead worker.
 _NO_LIMIT = timedelta(days=3650)
-# A worker that takes a run over replays this much at most.
+# Past this many events the workflow starts afresh, since a worker that takes it over replays them all.
 _MOST_EVENTS = 500
 
 
@@ -40,7 +40,7 @@ class RunWorkflow:
     def __init__(self) -> None:
         # Each token names one call of `decide`, whose decisions are in the ticket.
         self._queue: deque[str] = deque()
-        self._settled: set[str] = set()
+        self._not_carried_out: set[str] = set()
         self._carried_out: set[str] = set()
         self._should_look = False
         self._is_ending = False
@@ -57,7 +57,7 @@ class RunWorkflow:
                 await self._wait(job)
                 state = await self._advance(job)
         except (asyncio.CancelledError, ActivityError):
-            # Not judged by the error: a worker that dies after a cancel leaves a timeout.
+            # Ask Temporal whether it was a cancel. If a worker dies after one, the error is a timeout.
             await self._end(job, "spanwise.cancel" if _is_cancelled() else None)
             if _is_cancelled():
                 raise asyncio.CancelledError from None
@@ -70,7 +70,9 @@ class RunWorkflow:
     async def decide(self, token: str) -> bool:
         """Whether the decisions were carried out."""
         self._queue.append(token)
-        await workflow.wait_condition(lambda: token in self._carried_out or token in self._settled or self._is_ending)
+        await workflow.wait_condition(
+            lambda: token in self._carried_out or token in self._not_carried_out or self._is_ending
+        )
         return token in self._carried_out
 
     @workflow.signal(name="carried_out")
@@ -89,7 +91,7 @@ class RunWorkflow:
         waiting = ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
         state, is_carried_out = await _start("spanwise.advance", job, token, cancellation_type=waiting)
         if token:
-            (self._carried_out if is_carried_out else self._settled).add(token)
+            (self._carried_out if is_carried_out else self._not_carried_out).add(token)
         # The activity may have ended by itself before it heard of a cancel, which Temporal then drops.
         if state == "waiting" and _is_cancelled():
             raise asyncio.CancelledError
@@ -98,7 +100,7 @@ class RunWorkflow:
     async def _wait(self, job: Job) -> None:
         """Until there is a decision, or the run has moved on without us."""
         if not (self._queue or self._should_look):
-            watch = _start("spanwise.watch", job, retry_policy=_LOOK_AGAIN)
+            watch = _start("spanwise.watch", job, retry_policy=_WATCH_RETRY)
             await workflow.wait_condition(lambda: bool(self._queue) or self._should_look or watch.done())
             watch.cancel()
             await asyncio.gather(watch, return_exceptions=True)
