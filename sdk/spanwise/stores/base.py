@@ -16,7 +16,7 @@ Release = Callable[[], None]
 
 class BlockingStore(ABC):
     def __init__(self) -> None:
-        # For each key that this process has locked or is locking, the ticket of the caller whose turn it is.
+        # For each key that this process has locked or is locking, a marker of the caller whose turn it is.
         self._held: dict[str, object] = {}
 
     async def _run(self, operation: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -57,7 +57,7 @@ class BlockingStore(ABC):
         """Hold the key against other tasks and processes. Raises TimeoutError after waiting `timeout` seconds."""
         check_key(key)
         deadline, pause = time.monotonic() + timeout, 0.001
-        ticket = object()
+        marker = object()
         release: Release | None = None
 
         def try_lease() -> None:
@@ -67,7 +67,7 @@ class BlockingStore(ABC):
 
         try:
             while True:
-                if self._held.setdefault(key, ticket) is ticket:
+                if self._held.setdefault(key, marker) is marker:
                     await self._run(try_lease)
                 if release is not None:
                     break
@@ -81,7 +81,7 @@ class BlockingStore(ABC):
                 if release is not None:
                     await self._run(release)
             finally:
-                if self._held.get(key) is ticket:
+                if self._held.get(key) is marker:
                     del self._held[key]
 
     @abstractmethod

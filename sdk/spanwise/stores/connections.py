@@ -21,14 +21,14 @@ class Connections:
         self._connect, self._limit = connect, limit
         # By process id: a forked child must neither use nor close its parent's.
         self._idle: dict[int, list[Any]] = {}
-        self._places: dict[int, threading.Semaphore] = {}
+        self._semaphores: dict[int, threading.Semaphore] = {}
         weakref.finalize(self, _close_own, self._idle)
 
     @contextmanager
     def borrow(self, *, urgent: bool = False) -> Iterator[Any]:
         """An `urgent` caller does not queue, and may go one over the limit."""
         idle = self._idle.setdefault(os.getpid(), [])
-        with nullcontext() if urgent else self._place():
+        with nullcontext() if urgent else self._within_limit():
             try:
                 connection = idle.pop()
             except IndexError:
@@ -41,16 +41,16 @@ class Connections:
                     idle.append(connection)
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
-        if os.getpid() not in self._places:
-            self._places.setdefault(os.getpid(), threading.Semaphore(self._limit))
-        places = self._places[os.getpid()]
-        if not places.acquire(timeout=_WAIT):
+    def _within_limit(self) -> Iterator[None]:
+        if os.getpid() not in self._semaphores:
+            self._semaphores.setdefault(os.getpid(), threading.Semaphore(self._limit))
+        semaphore = self._semaphores[os.getpid()]
+        if not semaphore.acquire(timeout=_WAIT):
             raise ConnectionError(f"All {self._limit} connections to the store stayed busy for {_WAIT} s.")
         try:
             yield
         finally:
-            places.release()
+            semaphore.release()
 
     def close_idle(self) -> None:
         _close_own(self._idle)

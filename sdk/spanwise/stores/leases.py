@@ -12,7 +12,8 @@ from dataclasses import dataclass
 class Lease:
     key: str
     holder: str
-    # By the server's clock. A record of a later holder means that the lock is lost; an earlier one, a rollback.
+    # By the server's clock. If the server names a later holder, this lease is lost. If it names an earlier one, the
+    # server has rolled back, and this lease still holds.
     taken_at: int
 
 
@@ -23,7 +24,7 @@ class Leases:
         self._renew, self._interval = renew, interval
         self._by_key: dict[str, Lease] = {}
         self._mutex = threading.Lock()
-        # A forked child inherits this object but not its thread.
+        # The id of the process in which the thread runs. A forked child inherits this object but not the thread.
         self._renewing_in: int | None = None
 
     def get(self, key: str) -> Lease | None:

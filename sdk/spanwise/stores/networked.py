@@ -47,7 +47,7 @@ class NetworkedStore(BlockingStore):
         self._lease_microseconds = round(lease * 1e6)
         self._leases = Leases(self._renew, lease / 3)
 
-    def _patiently(self, patience: float, request: Callable[[], _Result]) -> _Result:
+    def _with_retries(self, patience: float, request: Callable[[], _Result]) -> _Result:
         """Wait out a stall, a restart or a failover. There is always a second try, on a fresh connection."""
         deadline, tries = time.monotonic() + patience, 0
         while True:
@@ -61,7 +61,7 @@ class NetworkedStore(BlockingStore):
 
     def _read(self, key: str, offset: int) -> bytes | None:
         patience = _WRITE_PATIENCE if self._leases.get(key) else _READ_PATIENCE
-        return self._patiently(patience, lambda: self._send_read(key, offset))
+        return self._with_retries(patience, lambda: self._send_read(key, offset))
 
     def _write(self, key: str, data: bytes) -> None:
         self._edit(key, Edit("write", data))
@@ -74,17 +74,17 @@ class NetworkedStore(BlockingStore):
 
     def _edit(self, key: str, edit: Edit) -> bool:
         lease = self._leases.get(key) or Lease(key, holder="", taken_at=0)
-        is_done = self._patiently(_WRITE_PATIENCE, lambda: self._send_edit(lease, edit))
+        is_done = self._with_retries(_WRITE_PATIENCE, lambda: self._send_edit(lease, edit))
         if is_done is None:
             raise LockLostError
         return is_done
 
     def _keys(self, prefix: str) -> list[str]:
-        return self._patiently(_READ_PATIENCE, lambda: self._send_list(prefix))
+        return self._with_retries(_READ_PATIENCE, lambda: self._send_list(prefix))
 
     def _try_lease(self, key: str) -> Release | None:
         wanted = Lease(key, holder=_random_name(), taken_at=0)
-        taken_at = self._patiently(_READ_PATIENCE, lambda: self._send_acquire(wanted))
+        taken_at = self._with_retries(_READ_PATIENCE, lambda: self._send_acquire(wanted))
         if taken_at is None:
             return None
         lease = Lease(key, wanted.holder, taken_at)
@@ -95,10 +95,10 @@ class NetworkedStore(BlockingStore):
         self._leases.remove(lease)
         # If this fails, the lease runs out by itself.
         with suppress(Exception):
-            self._patiently(0, lambda: self._send_release([lease]))
+            self._with_retries(0, lambda: self._send_release([lease]))
 
     def _renew(self, leases: list[Lease]) -> None:
-        self._patiently(0, lambda: self._send_renew(leases))
+        self._with_retries(0, lambda: self._send_renew(leases))
         # Renewing puts back a record that is missing, as after a restart. Undo that for locks released meanwhile.
         if released := [lease for lease in leases if self._leases.get(lease.key) is not lease]:
             self._send_release(released)
@@ -115,7 +115,7 @@ class NetworkedStore(BlockingStore):
 
     @abstractmethod
     def _send_edit(self, lease: Lease, edit: Edit) -> bool | None:
-        """False if the key has another size, and None if the lease is lost. One with no holder is not checked."""
+        """False if the key has another size, and None if the lease is lost. A lease with no holder is not checked."""
 
     @abstractmethod
     def _send_acquire(self, wanted: Lease) -> int | None:

@@ -14,7 +14,7 @@ from spanwise.stores.networked import Edit, NetworkedStore
 
 # Postgres allows 100 by default, to be shared by all replicas.
 _CONNECTIONS = 10
-# Unless the URL says otherwise. With these, a server that has gone without a word is noticed in about ten seconds.
+# Defaults, which the URL can override. With them, a server that vanishes is noticed in about ten seconds.
 _SETTINGS = {
     "connect_timeout": 10,
     "tcp_user_timeout": 10_000,
@@ -54,13 +54,13 @@ class PostgresStore(NetworkedStore):
         self._tables = _quoted_tables(psycopg, table)
 
     def _execute(self, statement: str, *arguments: Any, urgent: bool = False) -> list[Any]:
-        """The first column of each row."""
+        """The first column of each row. An `urgent` statement does not wait for a free connection."""
         text = statement.format_map(self._tables)
         with self._connections.borrow(urgent=urgent) as connection:
             try:
                 cursor = connection.execute(text, arguments, binary=True)
             except self._psycopg.errors.UndefinedTable:
-                # Only now, so that a role which may not create tables can use ones that exist.
+                # Tables are created only when missing, so that a role which may not create them can use existing ones.
                 connection.execute(sql.CREATE.format_map(self._tables))
                 cursor = connection.execute(text, arguments, binary=True)
             return [row[0] for row in cursor.fetchall()] if cursor.rownumber is not None else []
@@ -71,7 +71,7 @@ class PostgresStore(NetworkedStore):
         if isinstance(error, errors.UniqueViolation | errors.SerializationFailure | ConnectionError):
             return True
         if isinstance(error, errors.OperationalError | errors.ReadOnlySqlTransaction):
-            # After a restart they are all dead, and after a failover the address may lead to the new primary.
+            # Connect anew: a restart has killed every connection, and a failover may have moved the address.
             self._connections.close_idle()
             return True
         return False

@@ -71,7 +71,7 @@ WITH kept AS (UPDATE {{locks}} SET expires = {_NOW} WHERE name = $1 AND holder =
 DELETE FROM {{locks}} WHERE name = $1 AND holder = $2 AND NOT taken_over
 """
 
-# An edit renews its lease, which keeps the lock's row from others until it commits.
+# An edit renews its lease. That locks the lease's row, so nobody can take it over before the edit commits.
 # It gives one row, which says whether the edit is done, or none if the lease is lost.
 _EDIT = f"""
 WITH given (name, holder, taken_at, lease, key, data, size, receipt) AS (

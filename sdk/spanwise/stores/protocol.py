@@ -46,7 +46,7 @@ class LockLostError(Exception):
 
 async def extend(store: LockingStore, key: str, content: str, size: int) -> bool:
     """Append only if the key holds exactly `size` bytes of UTF-8, and say whether it did. Hold the key's lock."""
-    if _has_own(store, "extend", "append"):
+    if _may_use_quick_method(store, "extend", "append"):
         return bool(await store.extend(key, content, size))  # type: ignore[attr-defined]
     if len((await store.read(key) or "").encode()) != size:
         return False
@@ -56,12 +56,12 @@ async def extend(store: LockingStore, key: str, content: str, size: int) -> bool
 
 async def read_from(store: Store, key: str, offset: int) -> bytes:
     """The key's UTF-8 from this byte on, which is empty if there is no more."""
-    if _has_own(store, "read_from", "read"):
+    if _may_use_quick_method(store, "read_from", "read"):
         return bytes(await store.read_from(key, offset))  # type: ignore[attr-defined]
     return (await store.read(key) or "").encode()[offset:]
 
 
-def _has_own(store: Store, quick: str, plain: str) -> bool:
+def _may_use_quick_method(store: Store, quick: str, plain: str) -> bool:
     """A subclass that overrides the plain method, to encrypt for example, must not be bypassed by the quick one."""
     for layer in (store, *type(store).__mro__):
         if defined := {plain, quick} & getattr(layer, "__dict__", {}).keys():
