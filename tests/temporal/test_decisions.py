@@ -206,7 +206,7 @@ async def test_the_workflow_ends_when_the_run_moves_on_outside_temporal(site, pa
 
 @integration
 async def test_a_waiting_client_learns_of_an_outside_answer_without_the_workers_next_look(site, pay, monkeypatch):
-    monkeypatch.setattr(workflow, "_LOOK_AGAIN", workflow.RetryPolicy(workflow.timedelta(hours=1)))
+    monkeypatch.setattr(workflow, "_WATCH_RETRY", workflow.RetryPolicy(workflow.timedelta(hours=1)))
     agent = site.agent([call("pay", euros=1), "Done."], tools=[pay])
     async with site.worker(agent):
         await site.paused(run := await site.start(agent))

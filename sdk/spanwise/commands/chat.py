@@ -28,6 +28,7 @@ class _Terminal:
     def __init__(self) -> None:
         self.interactive = sys.stdin.isatty() and sys.stdout.isatty()
         self._mid_line = False
+        # A line that was typed at a question, and is to be read again as the next message.
         self.unread: list[str] = []
         if self.interactive:
             from prompt_toolkit import PromptSession
@@ -90,7 +91,10 @@ class _Chat:
             self._terminal.note(
                 f"{self._agent.name}: /reset forgets the conversation, /exit leaves, Ctrl+C stops a run"
             )
-        while (line := await self._terminal.read("> ")) is not None and (message := line.strip()).lower() != "/exit":
+        while (line := await self._terminal.read("> ")) is not None:
+            message = line.strip()
+            if message.lower() == "/exit":
+                return
             if message.lower() == "/reset":
                 self._history = []
                 self._terminal.note("conversation forgotten")
@@ -107,19 +111,22 @@ class _Chat:
                 self._terminal.note(f"result needed: {call.name} {call.content}", whole=True)
                 result = await self._terminal.read("Result: ")
                 if not result or result.strip().lower() in ("/exit", "/reset"):
-                    self._terminal.unread += [result] if result else []
-                    self._terminal.note("stopped")
+                    self._stop_asking(result)
                     return {}
                 approvals[call.tool_use_id] = Supply(result.strip())
                 continue
             self._terminal.note(f"approval needed: {call.name} {call.content}", whole=True)
             line = await self._terminal.read("Allow? [y/N] ")
             if not line or (answer := line.strip().lower()) not in ("y", "yes", "n", "no", ""):
-                self._terminal.unread += [line] if line else []
-                self._terminal.note("stopped")
+                self._stop_asking(line)
                 return {}
             approvals[call.tool_use_id] = answer.startswith("y")
         return approvals
+
+    def _stop_asking(self, line: str | None) -> None:
+        if line:
+            self._terminal.unread.append(line)
+        self._terminal.note("stopped")
 
     async def _send(self, history: list[Item], approvals: dict[str, bool | Supply]) -> list[ToolUse]:
         """Run, and return the calls that wait for approval."""
@@ -159,7 +166,7 @@ class _Chat:
         if event.type == "delta_output_text" and not who:
             self._shown += event.delta
             self._terminal.write(event.delta)
-        elif event.type == "tool_use":
+        elif event.type == "tool_use" or event.type == "provider_tool_use":
             self._terminal.note(f"{who}{event.name} {event.content}")
         elif event.type == "tool_result_text":
             self._terminal.note(f"{who}{'failed' if event.is_error else 'result'}: {event.content}")
@@ -169,8 +176,6 @@ class _Chat:
             self._terminal.note(f"{who}{event.from_model} failed ({event.kind}); falling back to {event.to_model}")
         elif event.type == "tool_progress":
             self._terminal.note(f"{who}{event.name}: {event.text}")
-        elif event.type == "provider_tool_use":
-            self._terminal.note(f"{who}{event.name} {event.content}")
         elif event.type == "handoff":
             self._terminal.note(f"{who}{event.from_agent} hands over to {event.to_agent}")
         elif event.type == "answer_sent_back":

@@ -118,7 +118,7 @@ def chat(agent: str | None) -> None:
     "--store",
     envvar="SPANWISE_STORE",
     show_envvar=True,
-    help="A folder, or a redis:// or postgresql:// URL, for conversations.  [default: .spanwise]",
+    help="A folder, or a redis:// or postgresql:// URL, for conversations.  [default: .spanwise/AGENT_NAME]",
 )
 @click.option("--approver", type=click.Choice(["caller"]), help="Let the client that chats decide pending calls.")
 @click.option("--allow-origin", multiple=True, metavar="ORIGIN", help="Let pages from this origin call the service.")

@@ -28,7 +28,7 @@ class Display:
         self._checks = {spec.name: bool(spec.validators or spec.output_tool) for spec in team}
 
     def checks_answers(self, agent: str) -> bool:
-        """Whether this agent's answer can be rejected. An agent that no longer exists may have had any agent's checks."""
+        """Whether this agent's answer can be rejected. For an agent that no longer exists, whether any can."""
         return self._checks[agent] if agent in self._checks else any(self._checks.values())
 
     def shows(self, tool_name: str) -> bool:

@@ -64,7 +64,7 @@ class Signals:
                 if time.monotonic() > deadline:
                     raise ConversationBusyError("The run has not stopped.")
                 await asyncio.sleep(POLL_SECONDS / 2)
-            # Keep the request in the store a little longer, so that followers and waiting retries see why the run ended.
+            # Keep the request a little longer, so that followers and waiting retries see why the run ended.
             await asyncio.sleep(3 * POLL_SECONDS)
         finally:
             await self.withdraw(conversation_id, token)

@@ -92,7 +92,7 @@ class Stored:
 def open_turn(
     display: Display, before: Sequence[Item], endings: Endings, decided: Collection[str] = ()
 ) -> tuple[Narrator, Opened]:
-    """A narrator for the last turn of `before`, and that turn so far. It has yet to tell the `decided` calls' results."""
+    """A narrator for the last turn of `before`, and that turn so far, less the results of the `decided` calls."""
     known = [item for item in before if not (isinstance(item, ResultItem) and item.tool_use_id in decided)]
     start = last_turn_start(known)
     narrator = Narrator(display, known[:start])

@@ -46,8 +46,8 @@ _RELEASE = """
 if owner ~= holder then return end
 if taken_over == '1' then save(0) else redis.call('DEL', lock) end
 """
-# Returns 1 if the edit is done, 0 if the key has another size, and -1 if the lease is lost. An append that is sent again
-# is known by its receipt or, if it states a size, by its data being there already.
+# Returns 1 if the edit is done, 0 if the key has another size, and -1 if the lease is lost. An append that is
+# sent again is known by its receipt or, if it states a size, by its data being there already.
 _CHANGE = """
 local value, receipt, kind, data, size = KEYS[2], KEYS[3], ARGV[4], ARGV[5], tonumber(ARGV[6])
 if holder ~= '' and not hold() then return -1 end

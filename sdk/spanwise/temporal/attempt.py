@@ -127,7 +127,7 @@ class Attempt:
         return "waiting"
 
     async def _record_error(self, request: Request, error: Exception, is_refusal: bool) -> None:
-        """A refusal is an error that stopped only the decisions: it goes to their decider, and the run keeps waiting."""
+        """A refusal is an error that stopped only the decisions: their decider gets it, and the run waits on."""
         if not isinstance(error, AgentError):
             logger.error("A run of %s failed.", self._agent.name, exc_info=error)
         failure = store_error(error, await self._conversation.load(request.conversation_id) or ())
