@@ -198,7 +198,8 @@ async def test_shutdown_drains_runs_and_flushes_spans(folder, launch):
 async def test_two_replicas_on_redis_continue_one_conversation(folder, launch, redis_url):
     ports = [free_port(), free_port()]
     for port in ports:
-        launch([*SPANWISE, "serve", "app:agent", "--port", port, "--store", redis_url], port, cwd=folder)
+        options = ["--port", port, "--store", redis_url, "--approver", "caller"]
+        launch([*SPANWISE, "serve", "app:agent", *options], port, cwd=folder)
     async with httpx.AsyncClient(timeout=30) as client:
 
         async def say(port, **body):

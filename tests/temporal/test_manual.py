@@ -47,4 +47,4 @@ def test_the_page_from_a_laptop_to_temporal(address, postgres, postgres_url, ser
                     worker = workers.enter_context(subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables))
                     workers.callback(worker.kill)
     logs = postgres.query("SELECT key FROM spanwise WHERE key LIKE '%.jsonl'", postgres_url)
-    assert len(logs) == 2 and (tmp_path / "conversations/chat-1.jsonl").exists()
+    assert len(logs) == 2 and (tmp_path / "data/conversations/chat-1.jsonl").exists()
