@@ -1,5 +1,7 @@
 """A FastAPI service that has its own OpenTelemetry set-up. Run: uvicorn examples.existing_service:app"""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import FastAPI, Header
@@ -28,6 +30,14 @@ def my_orders(ctx: RunContext[str]) -> list[str]:
 
 agent = Agent("openai:gpt-5.4-mini", name="support", tools=[my_orders])
 chat = create_app(agent, deps=current_user, owner=current_user, on_disconnect="continue")
-# A mounted app gets no start-up or shutdown of its own, so the site lends it one.
-app = FastAPI(lifespan=lambda _: chat.router.lifespan_context(chat))
+
+
+@asynccontextmanager
+async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    # A mounted app gets no start-up or shutdown of its own, so the site lends it one.
+    async with chat.router.lifespan_context(chat):
+        yield
+
+
+app = FastAPI(lifespan=lifespan)
 app.mount("/agent", chat)
