@@ -15,5 +15,5 @@ def digest(conversation_id: str) -> str:
 
 
 def shown_id(conversation_id: str | None) -> str | None:
-    """The id as spans and logs give it. A secret one's digest is also the name of its log in the store."""
+    """The id as spans and logs show it: a secret one as its digest, which also names its log in the store."""
     return digest(conversation_id) if conversation_id and conversation_id.startswith(_SECRET) else conversation_id

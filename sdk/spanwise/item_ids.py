@@ -5,12 +5,12 @@ from itertools import count
 
 
 def random_id() -> str:
-    """For a call, whose id is its idempotency key. It differs even between clones of one process snapshot."""
+    """For a call, whose item_id is its idempotency key. A counter would repeat in clones of one process snapshot."""
     return os.urandom(12).hex()
 
 
 def new_item_id() -> str:
-    """Counts on from a random number, since asking the system for one each time would be a cost in every turn."""
+    """For any other item. It counts up from a random start, which is faster than `random_id`."""
     return f"{next(_counter):024x}"
 
 

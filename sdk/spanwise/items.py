@@ -19,7 +19,7 @@ from spanwise.item_ids import new_item_id
 CallStatus = Literal["proposed", "waiting", "running", "done"]
 WaitsFor = Literal["approval", "result"]
 
-# The files that every model takes: these as they are, and those below as text.
+# The files that every model takes: images and PDFs as they are, and text types as text.
 IMAGES_AND_PDF = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 TEXT_TYPES = re.compile(r"text/.*|.*[/+](json|xml|yaml|x-yaml|csv|toml|sql|javascript|x-ndjson|jsonl|x-sh)")
 
@@ -70,13 +70,13 @@ class _Item:
     parent_call_id: str | None = field(default=None, repr=False)
     # The kind of failure for which a model refused this item. Requests carry a note in its place.
     set_aside: str | None = field(default=None, compare=False, repr=False)
-    # True if it was part of a refused request. It is sent, but is the first to be left out of the next one refused.
+    # True if it may have caused a refusal. It is still sent, but is left out first if a request is refused again.
     suspect: bool | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        self._check(self.__dict__)
+        self._check_and_clean(self.__dict__)
 
-    def _check(self, fields: Mapping[str, object]) -> None:
+    def _check_and_clean(self, fields: Mapping[str, object]) -> None:
         if not isinstance(content := fields.get("content", ""), str):
             raise TypeError(f"{type(self).__name__}.content must be a string, not {type(content).__name__}.")
         for name, value in fields.items():
@@ -89,9 +89,10 @@ class _Item:
             names = [name for name in self.__dataclass_fields__ if name != "type"]
             unknown = min(changes.keys() - names)
             raise TypeError(f"{type(self).__name__} has no field {unknown} to change. It has: {', '.join(names)}.")
+        # Several times faster than dataclasses.replace, and a run replaces items at every step.
         copy = object.__new__(type(self))
         object.__setattr__(copy, "__dict__", self.__dict__ | changes)
-        copy._check(changes)
+        copy._check_and_clean(changes)
         return copy
 
 
@@ -326,6 +327,7 @@ def visible_from(items: Sequence[Item]) -> int:
 
 def result_position(items: Sequence[Item], later_results: int) -> int:
     """Where a result goes: after the last response that made calls, and before `later_results` of its results."""
+    # Go back to just after this agent's last call or result.
     position = len(items)
     while position and (items[position - 1].parent_call_id or not isinstance(items[position - 1], _CallOrResult)):
         position -= 1
@@ -333,6 +335,7 @@ def result_position(items: Sequence[Item], later_results: int) -> int:
         return len(items)
     if isinstance(items[position - 1], ResultItem):
         return max(position - later_results, 0)
+    # This is the turn's first result. The response may go on after its last call.
     while position < len(items) and isinstance(items[position], OutputItem):
         position += 1
     return position
@@ -349,7 +352,7 @@ class ToolDef:
 
 @dataclass(frozen=True)
 class ProviderTool:
-    """A tool that the provider runs, from `web_search()` or `provider_tool(...)`. The first has no provider."""
+    """A tool that the provider runs. One from `web_search()` fits any provider, so it has only a name."""
 
     name: str
     provider: str | None = None

@@ -18,7 +18,9 @@ from typing import Any, TypeVar
 _IDLE_SECONDS = 10
 
 _Result = TypeVar("_Result")
+# A job does its work, and returns a function that reports the outcome to its caller.
 _Job = Callable[[], Callable[[], None]]
+# The inbox of each thread that is waiting for a job.
 _idle: list["queue.SimpleQueue[_Job]"] = []
 
 
@@ -59,7 +61,7 @@ async def run_in_thread(function: Callable[[], _Result]) -> _Result:
 
 
 async def uninterrupted(work: Awaitable[_Result]) -> _Result:
-    """Finish `work` before honouring a cancel, when it would go on whether or not anyone waits."""
+    """Await `work`, and put off any cancel until it has finished. For work that cannot be stopped, such as a write."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
@@ -68,7 +70,7 @@ async def uninterrupted(work: Awaitable[_Result]) -> _Result:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
         if not task.cancelled():
-            task.exception()
+            task.exception()  # Or asyncio would log it as never retrieved.
         raise
 
 
@@ -80,7 +82,7 @@ async def resolved(value: Any) -> Any:
 def _start(job: _Job) -> None:
     if gevent_has_patched("threading"):
         # Threads are greenlets now. One is cheap to start, and cannot be kept for a caller on another OS thread.
-        sys.modules["gevent"].spawn(lambda: job()())
+        sys.modules["gevent"].spawn(_work_and_report, job)
         return
     try:
         inbox = _idle.pop()
@@ -90,19 +92,25 @@ def _start(job: _Job) -> None:
     inbox.put(job)
 
 
+def _work_and_report(job: _Job) -> None:
+    report = job()
+    report()
+
+
 def _serve(inbox: "queue.SimpleQueue[_Job]") -> None:
     while True:
         try:
-            report = inbox.get(timeout=_IDLE_SECONDS)()
+            job = inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with suppress(ValueError):  # A caller has just taken this thread.
                 _idle.remove(inbox)
                 return
         else:
-            # Idle before it reports, so that the caller's next tool finds it.
+            report = job()
+            # Become idle before reporting, so that the caller's next job can reuse this thread.
             _idle.append(inbox)
             report()
-            del report
+            del job, report  # An idle thread must not keep the last call's arguments and result alive.
 
 
 if hasattr(os, "register_at_fork"):

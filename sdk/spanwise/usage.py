@@ -7,7 +7,10 @@ _Number = TypeVar("_Number", int, float)
 
 
 def _sum(left: _Number | None, right: _Number | None) -> _Number | None:
-    return left if right is None else right if left is None else left + right
+    """None only if both are unknown."""
+    if left is None:
+        return right
+    return left if right is None else left + right
 
 
 @dataclass(frozen=True, slots=True)
