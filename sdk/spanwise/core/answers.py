@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from spanwise.core.output import gave_up
 from spanwise.core.run import Run
-from spanwise.core.state import Ending
-from spanwise.errors import AgentError, ToolError
+from spanwise.core.state import Ending, RunFinishReason
+from spanwise.errors import AgentError, OutputError, ToolError
 from spanwise.events import AnswerSentBack
 from spanwise.items import InputText, OutputText, ProviderToolUse, ToolUse
 from spanwise.threads import resolved
@@ -21,16 +20,19 @@ class Answer(NamedTuple):
 
 
 def stored_answer(run: Run, ending: Ending) -> Answer:
-    output_tool = run.first_spec.team.get(run.progress.agent or "", run.first_spec).output_tool
+    """Read an output back from its record, as the type that the agent who gave it asks for."""
     if ending.output_json is None:
         return Answer(ending, None if ending.reason == "approval" else ending.text)
+    output_tool = run.first_spec.member(run.progress.agent).output_tool
     if output_tool is None:
         return Answer(ending, json.loads(ending.output_json))
+    # The model's answer may be wrapped in {"value": ...}. A tool's `ModelOutput` never is.
     read = output_tool.parse_answer if ending.reason == "stop" else output_tool.parse_bare
     return Answer(ending, read(ending.output_json))
 
 
 def response_text(run: Run) -> str:
+    """The text of the latest response, as far as it could be the answer."""
     count = run.progress.response_items
     items = run.history.last_response()[-count:] if count else ()
     texts: list[str] = []
@@ -48,7 +50,7 @@ def response_text(run: Run) -> str:
 
 
 def from_text(run: Run, text: str) -> Answer | None:
-    """For a response that made no calls."""
+    """The answer in a response that made no calls. None if it was sent back."""
     progress, output_tool = run.progress, run.spec.output_tool
     cut_off = progress.response_finish == "length"
     if output_tool is None:
@@ -66,13 +68,13 @@ def from_text(run: Run, text: str) -> Answer | None:
 
 
 def from_calls(run: Run, results: Mapping[str, ToolResult]) -> Answer | None:
-    """For a response whose calls are all closed. `results` has those that this process closed."""
+    """The answer, if a call of the latest response gave one. `results` lacks the calls closed by an earlier run."""
     made = [item for item in run.history.last_response() if isinstance(item, ToolUse)]
     output_tool = run.spec.output_tool
     for call in made:
         if call.run_output is None:
             continue
-        reason: Any = "stop" if call.is_answer else "tool_output"
+        reason: RunFinishReason = "stop" if call.is_answer else "tool_output"
         result = results.get(call.tool_use_id)
         if result is None or result.output is None:
             value = stored_answer(run, Ending(reason, output_json=call.run_output)).output
@@ -108,9 +110,13 @@ async def validated(run: Run, answer: Answer) -> Answer | None:
 
 
 def _send_back(run: Run, check: Literal["schema", "validate"], problem: str, prompt: str | None) -> None:
+    """Count an invalid answer, report it, and add `prompt` for the model to read."""
     progress = run.progress
     if progress.invalid_answers >= run.spec.retry_strategy.output_repairs:
-        raise gave_up(problem, progress.invalid_answers + 1) from None
+        raise OutputError(
+            f"The model gave {progress.invalid_answers + 1} invalid answers. The last: {problem}\n"
+            "Simplify the output type or its checks, raise max_tokens, or raise RetryStrategy.output_repairs."
+        ) from None
     progress.invalid_answers += 1
     progress.reason = "output_repair"
     run.span.answer_sent_back(check, problem)

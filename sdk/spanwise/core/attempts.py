@@ -1,7 +1,6 @@
 """One attempt: one request to one model, and one span."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from spanwise.core.channel import Channel
@@ -23,7 +22,7 @@ class AttemptDetails(NamedTuple):
     # The outages for which the call has skipped other models.
     skipped: Iterable[ModelFailure]
     first_token_timeout: float | None
-    # Such an attempt never waits for a slow consumer, who may be waiting for that very slot.
+    # Whether it has taken one of the model's `max_concurrency` slots.
     holds_slot: bool
 
 
@@ -31,7 +30,9 @@ async def attempt(
     run: Run, model: Model, request: ModelRequest, details: AttemptDetails, *, streams: bool
 ) -> ModelResponse:
     """Raises ModelFailure, whatever went wrong with the model."""
-    strategy, emits = run.spec.retry_strategy, streams and bool(run.events.channels)
+    emits = streams and bool(run.events.channels)
+    # A stream's consumer may itself be waiting for this model's slot. Waiting for that consumer would be a deadlock.
+    channels_to_wait_for = () if details.holds_slot else run.events.channels
     span = ModelSpan(
         run.span,
         provider=model.provider,
@@ -49,12 +50,11 @@ async def attempt(
             span.set_tool_settings(request.tool_choice, [tool.name for tool in request.provider_tools])
         span.describe_request(request.instructions, request.messages, request.all_tools)
         draft = Draft(run, span, emits=emits)
-        clock = AttemptClock(run.spec.config.api_timeout, details.first_token_timeout, strategy.idle_timeout)
+        idle_timeout = run.spec.retry_strategy.idle_timeout
+        clock = AttemptClock(run.spec.config.api_timeout, details.first_token_timeout, idle_timeout)
         try:
             async with clock:
-                response = await _receive(
-                    model, request, span, draft, clock, () if details.holds_slot else run.events.channels
-                )
+                response = await _receive(model, request, span, draft, clock, channels_to_wait_for)
             if response.finish_reason == "content_filter":
                 raise ModelFailure("content_filter", "The provider's filter stopped the answer.", usage=response.usage)
         except BaseException as error:
@@ -100,8 +100,8 @@ async def _receive(
     except Exception as error:
         raise ModelFailure(_kind_of(error), f"{type(error).__name__}: {error}") from error
     finally:
-        with suppress(AttributeError):
-            await stream.aclose()  # type: ignore[union-attr,attr-defined]
+        if close := getattr(stream, "aclose", None):
+            await close()
     raise cut_stream(clock.last_activity is not None)
 
 

@@ -58,17 +58,18 @@ class Meter:
                 )
 
     def note_response(self, usage: Usage) -> None:
-        """A response that the budget cannot count is still recorded. `require_countable` then ends the run."""
+        """Note what a response did not report. It never raises, so that the response is stored before the run ends."""
         self.progress.tokens_missing |= not usage.complete
         self.progress.cost_missing |= usage.cost is None
 
     def require_countable(self) -> None:
+        """End the run if a response did not report what the budget limits."""
         budget, progress = self.budget, self.progress
         if budget is None:
             return
-        if (budget.tokens is not None and progress.tokens_missing) or (
-            budget.cost is not None and progress.cost_missing
-        ):
+        lacks_tokens = budget.tokens is not None and progress.tokens_missing
+        lacks_cost = budget.cost is not None and progress.cost_missing
+        if lacks_tokens or lacks_cost:
             self.stop("The server reported no usage, so the budget cannot be kept. Use Budget(model_calls=...).")
 
     def stop(self, reason: str) -> NoReturn:

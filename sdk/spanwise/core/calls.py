@@ -9,7 +9,7 @@ from spanwise.items import CallStatus, ToolUse
 Move = Literal["propose", "wait", "start", "close"]
 
 _MOVES: dict[tuple[CallStatus | None, Move], CallStatus] = {
-    # From a row that has no status.
+    # A call has no status if version 0.1 stored it, or if a caller built it.
     (None, "wait"): "waiting",
     (None, "start"): "running",
     (None, "close"): "done",
@@ -52,7 +52,7 @@ def moved(call: ToolUse, move: Move, **recorded: str | None) -> ToolUse:
 
 
 def proposed(call: ToolUse) -> ToolUse:
-    """A call as it joins the history. Nothing that it brings along counts as recorded."""
+    """A call as it joins the history. Its recorded fields are cleared, so that a model or hook cannot forge them."""
     return call.replace(**_PROPOSED)
 
 
@@ -72,6 +72,7 @@ class Situation:
     idle_below: bool = False
 
 
+JUST_PROPOSED = Situation()
 Step = Literal["ask the rule", "run", "keep waiting", "close as decided", "close as interrupted"]
 
 

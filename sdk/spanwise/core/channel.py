@@ -58,10 +58,11 @@ class Channel:
 
     async def wait_for_room(self) -> None:
         while self.full:
-            if asyncio.get_running_loop() is self._loop:
+            if self._is_on_own_loop():
                 self._has_room.clear()
                 await self._has_room.wait()
             else:
+                # An asyncio.Event cannot wake another thread's loop.
                 await asyncio.sleep(0.005)
 
     async def wait_for_events(self) -> None:

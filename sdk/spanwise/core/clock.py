@@ -11,10 +11,9 @@ from spanwise.errors import ModelFailure
 class AttemptClock:
     """Raises a "timeout" failure out of its `async with` block when a limit, in seconds, is passed.
 
-    One timer looks at the last activity, since setting it again for each chunk would cost more.
+    Resetting a timer for each chunk would be slow. So a chunk only sets `last_activity`, and one timer wakes up when
+    the nearest limit could have passed, to check.
     """
-
-    _timer: asyncio.TimerHandle
 
     def __init__(self, whole: float, first_token: float | None, idle: float | None) -> None:
         self._whole, self._first_token, self._idle = whole, first_token, idle
@@ -22,9 +21,10 @@ class AttemptClock:
         self.last_activity: int | None = None
         self._stopped_at: int | None = None
         self._passed_limit = ""
+        self._timer: asyncio.TimerHandle | None = None
 
     def now(self) -> int:
-        """Unix nanoseconds, for spans, that a step of the system clock cannot turn into a timeout."""
+        """Unix time in nanoseconds, as spans need. It is monotonic, so setting the system clock causes no timeout."""
         return self._epoch + time.monotonic_ns()
 
     def stop(self) -> None:
@@ -32,9 +32,10 @@ class AttemptClock:
         self._stopped_at = self.now()
 
     def resume(self) -> None:
-        self.last_activity = self.now()
-        self._started += self.last_activity - (self._stopped_at or self.last_activity)
-        self._stopped_at = None
+        now = self.now()
+        if self._stopped_at is not None:
+            self._started += now - self._stopped_at
+        self.last_activity, self._stopped_at = now, None
 
     async def __aenter__(self) -> Self:
         self._started = self.now()
@@ -45,7 +46,8 @@ class AttemptClock:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
     ) -> None:
-        self._timer.cancel()
+        if self._timer:
+            self._timer.cancel()
         try:
             await self._deadline.__aexit__(kind, error, stack)
         except TimeoutError:
@@ -54,6 +56,7 @@ class AttemptClock:
     def _check(self) -> None:
         now = self._stopped_at or self.now()
         elapsed = (now - self._started) / 1e9
+        # For each limit: the seconds left, the message for when there are none, and the limit itself.
         limits = [(self._whole - elapsed, "The attempt took more than api_timeout ({:g} s).", self._whole)]
         if self._first_token and self.last_activity is None:
             limits.append((self._first_token - elapsed, "No first token within {:g} s.", self._first_token))
@@ -62,8 +65,8 @@ class AttemptClock:
             limits.append((self._idle - quiet, "The stream stalled for {:g} s.", self._idle))
         remaining, message, limit = min(limits)
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(max(remaining, 0.01), self._check)
-        if remaining <= 0:
-            self._timer.cancel()
+        if remaining > 0:
+            self._timer = loop.call_later(max(remaining, 0.01), self._check)
+        else:
             self._passed_limit = message.format(limit)
             self._deadline.reschedule(loop.time())

@@ -38,11 +38,14 @@ class _Part:
 
 
 class Draft:
+    """Collects one attempt's deltas. With `emits`, it also sends them to the run's stream."""
+
     def __init__(self, run: Run, model_span: Span, *, emits: bool) -> None:
         self._run, self._model_span, self._emits = run, model_span, emits
         # The parts that no finished item has been matched with yet.
         self.texts: deque[_Part] = deque()
         self.calls: deque[_Part] = deque()
+        # The calls by the id that the model gave them, which may not be the one that the history gets.
         self._by_given_id: dict[str, _Part] = {}
         self._answer_reader: PartialReader | None = None
 
@@ -53,7 +56,7 @@ class Draft:
 
     def add_text(self, event: Delta, now: int) -> None:
         if not event.delta:
-            # The model is still working on its latest call.
+            # An empty delta is only a sign of life. Count the time towards the call that is being written, if any.
             if self.calls:
                 self.calls[-1].last_delta_at = now
             return
@@ -150,6 +153,7 @@ class Draft:
 
 
 def unique_call_id(run: Run, wanted: str, tool_name: str) -> str:
+    """`wanted`, or a variation of it that no other call has, in this run or in those that it nests with."""
     tool = run.toolbox.by_name.get(tool_name)
     if tool and tool.may_pause and run.scope and run.scope.call:
         # A sub-agent's rows, and so its ids, leave the history when it ends. Add the parent call's id, so that an

@@ -37,21 +37,23 @@ class History(MutableSequence[Item]):
         self.subscribers: list[Callable[[Change], None]] = []
         # By tool_use_id: the calls that have no result yet.
         self.open_calls: dict[str, ToolUse] = {}
+        # Whether any item has ever been set aside, or has handed off. They spare most runs a search.
         self.has_set_aside = self.has_handoff = False
+        # Whether a hook has edited it since it was last repaired.
         self._edited = False
         # Both are worked out when they are needed, and forgotten when a change could outdate them.
         self._visible_from: int | None = 0
         self._turn: _OpenTurn | None = None
 
     def _splice(self, at: int, count: int, items: Iterable[Item], author: Author) -> None:
-        removed, added = self._items[at : at + count], []
+        """Replace `count` items, from position `at`, with `items`."""
+        removed = self._items[at : at + count]
         for item in removed:
             self._item_ids.discard(item.item_id)
-        for item in items:
-            added.append(self._take_in(item))
+        added = [self._index(item) for item in items]
         self._items[at : at + count] = added
-        if count and not _is_one_renewed(removed, added) and any(isinstance(item, ToolUse) for item in removed):
-            # Calls may be gone, repeat an id or have a new order.
+        if count and not _is_same_call(removed, added) and any(isinstance(item, ToolUse) for item in removed):
+            # Calls were removed or rearranged, so find the open ones again.
             still_open = (item for item in self._items if isinstance(item, ToolUse) and item.call_status != "done")
             self.open_calls = {call.tool_use_id: call for call in still_open}
         if self._visible_from is not None and at <= self._visible_from:
@@ -61,7 +63,8 @@ class History(MutableSequence[Item]):
             for subscriber in self.subscribers:
                 subscriber(change)
 
-    def _take_in(self, item: Item) -> Item:
+    def _index(self, item: Item) -> Item:
+        """Keep track of an item that is being added. One that is here already gets a new item_id."""
         if item.item_id in self._item_ids:
             item = item.replace(item_id=random_id())
         self._item_ids.add(item.item_id)
@@ -116,18 +119,20 @@ class History(MutableSequence[Item]):
 
     def rewrite(self, items: Sequence[Item], author: Author) -> None:
         """Become these items. Only the stretch that differs is reported."""
-        old, start, kept_end = self._items, 0, 0
+        old = self._items
         shorter = min(len(old), len(items))
-        while start < shorter and _same(old[start], items[start]):
-            start += 1
-        while kept_end < shorter - start and _same(old[-1 - kept_end], items[-1 - kept_end]):
-            kept_end += 1
-        if start + kept_end < max(len(old), len(items)):
+        # How many items stay as they are, at the start and at the end.
+        head = tail = 0
+        while head < shorter and _same(old[head], items[head]):
+            head += 1
+        while head + tail < shorter and _same(old[-1 - tail], items[-1 - tail]):
+            tail += 1
+        if head + tail < max(len(old), len(items)):
             self._turn = None
-            self._splice(start, len(old) - kept_end - start, items[start : len(items) - kept_end], author)
+            self._splice(head, len(old) - head - tail, items[head : len(items) - tail], author)
 
     def repair_edits(self) -> None:
-        """Hooks may leave a call without its result, or the reverse."""
+        """Make it sendable again after hooks' edits, which may leave a call without its result, or the reverse."""
         if self._edited:
             self._edited = False
             self.rewrite(repair_earlier_turns(self._items), "loop")
@@ -189,11 +194,17 @@ class History(MutableSequence[Item]):
         return item
 
     def insert(self, index: int, value: Item) -> None:
-        self._edit(slice(index, None).indices(len(self._items))[0], 0, [value])
+        # As for a list, the index may be negative or out of range.
+        position, _, _ = slice(index, None).indices(len(self._items))
+        self._edit(position, 0, [value])
+
+    def _position(self, index: int) -> int:
+        """A list index, which may be negative, as a position. Raises IndexError."""
+        return range(len(self._items))[index]
 
     def __setitem__(self, index: int | slice, value: Any) -> None:
         if not isinstance(index, slice):
-            self._edit(range(len(self._items))[index], 1, [value])
+            self._edit(self._position(index), 1, [value])
             return
         edited = list(self._items)
         edited[index] = map(self._checked, value)
@@ -202,7 +213,7 @@ class History(MutableSequence[Item]):
 
     def __delitem__(self, index: int | slice) -> None:
         if not isinstance(index, slice):
-            self._edit(range(len(self._items))[index], 1, [])
+            self._edit(self._position(index), 1, [])
             return
         edited = list(self._items)
         del edited[index]
@@ -269,14 +280,21 @@ class _OpenTurn:
         return cls(positions, response.stop, answered)
 
 
-def _is_one_renewed(removed: Sequence[Item], added: Sequence[Item]) -> bool:
-    if len(removed) != 1 or len(added) != 1 or removed[0].type != added[0].type:
+def _is_same_call(removed: Sequence[Item], added: Sequence[Item]) -> bool:
+    """Whether a change only swaps one call for another version of it, as every change of status does."""
+    if len(removed) != 1 or len(added) != 1:
         return False
-    return getattr(removed[0], "tool_use_id", None) == getattr(added[0], "tool_use_id", None)
+    old, new = removed[0], added[0]
+    return isinstance(old, ToolUse) and isinstance(new, ToolUse) and old.tool_use_id == new.tool_use_id
 
 
 def _same(old: Item, new: Item) -> bool:
-    if old is new or old.item_id != new.item_id:
-        return old is new
-    # A loaded item lacks the fields that have their defaults.
-    return vars(old) == vars(new) if len(vars(old)) == len(vars(new)) else to_row(old) == to_row(new)
+    """Unlike `==`, this compares every field, item_id and status included."""
+    if old is new:
+        return True
+    if old.item_id != new.item_id:
+        return False
+    if len(vars(old)) == len(vars(new)):
+        return vars(old) == vars(new)
+    # The `vars` of a loaded item lack the fields that have their defaults.
+    return to_row(old) == to_row(new)

@@ -1,6 +1,5 @@
 """Finds middleware's hooks, calls them, and decides what happens when one raises."""
 
-import difflib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -8,6 +7,7 @@ from typing import Any
 
 from spanwise.errors import AgentError, MiddlewareError, ToolError
 from spanwise.threads import resolved
+from spanwise.tools.options import closest
 
 logger = logging.getLogger("spanwise.middleware")
 
@@ -62,13 +62,14 @@ def _refuse_misspelt_hooks(middleware: object) -> None:
 def _probably_meant(name: str) -> str | None:
     if name.startswith("_") or name in (*HOOK_NAMES, "critical"):
         return None
-    sounds_like_a_hook = name.lower().startswith(("before", "after", "on_", "pre_", "post_"))
-    candidates, cutoff = (HOOK_NAMES, 0.0) if sounds_like_a_hook else ((*HOOK_NAMES, "critical"), 0.82)
-    return next(iter(difflib.get_close_matches(name.lower(), candidates, 1, cutoff)), None)
+    if name.lower().startswith(("before", "after", "on_", "pre_", "post_")):
+        # It sounds like a hook, however far it is from one of ours.
+        return closest(name.lower(), HOOK_NAMES, 0.0)
+    return closest(name.lower(), (*HOOK_NAMES, "critical"), 0.82)
 
 
 class _IgnoredResult(TypeError):
-    pass
+    """It ends the run even if the middleware is not critical."""
 
 
 def _refuse_ignored_result(hook: str, returned: object, arguments: Sequence[object]) -> None:
@@ -80,8 +81,9 @@ def _refuse_ignored_result(hook: str, returned: object, arguments: Sequence[obje
         raise _IgnoredResult(f"It returned a new {type(returned).__name__}, which nothing reads. Edit in place.")
 
 
-def _is_among(wanted: object, middleware: Sequence[object]) -> bool:
-    return any(one is wanted for one in middleware)
+def _is_among(wanted: object, candidates: Sequence[object]) -> bool:
+    """Like `in`, but by identity: two middleware objects may be equal and still both count."""
+    return any(candidate is wanted for candidate in candidates)
 
 
 class Hooks:
@@ -89,6 +91,7 @@ class Hooks:
 
     def __init__(self, table: HookTable, *, may_join: bool) -> None:
         self.table = table
+        # Whether the run has any, or could get some from an agent that takes over.
         self.any = may_join or table is not _EMPTY_TABLE
         # The middleware of agents that took over: before_agent has been called on it, and after_agent is owed.
         self._joined: list[object] = []
@@ -101,27 +104,31 @@ class Hooks:
         find_fatal: Callable[[BaseException], BaseException | None],
         trace_failure: Callable[[str, BaseException], None],
     ) -> None:
-        """Needed only if there are any hooks. They are called with `context`."""
+        """Call it before the first hook. A run with none skips it, and so never builds their `context`."""
         self.context, self._find_fatal, self._trace_failure = context, find_fatal, trace_failure
 
     async def join(self, first: HookTable, specialist: HookTable) -> None:
-        """Call a specialist's hooks after the first agent's, except those of a store: there is one record."""
+        """Use the first agent's hooks, and after them those of the specialist that is taking over."""
+        # Leave out what the first agent has too, and the specialist's stores, since the run has one record.
         left_out = {id(one) for middleware in (*first.values(), specialist["on_commit"]) for one in middleware}
-        own = {name: [one for one in middleware if id(one) not in left_out] for name, middleware in specialist.items()}
-        new = [one for middleware in own.values() for one in middleware if not _is_among(one, self._joined)]
-        self._joined += new
-        owed = [*self.table["after_agent"], *(one for one in own["after_agent"] if _is_among(one, new))]
-        self.table = {name: [*first[name], *own[name]] for name in HOOK_NAMES} | {"after_agent": owed}
-        for middleware in own["before_agent"]:
-            if _is_among(middleware, new):
-                await self.call_one(middleware, "before_agent")
+        own = {hook: [one for one in specialist[hook] if id(one) not in left_out] for hook in HOOK_NAMES}
+        # A specialist can take over twice in a run, but its before_agent and after_agent are called once.
+        to_start = [one for one in own["before_agent"] if not _is_among(one, self._joined)]
+        to_end = [one for one in own["after_agent"] if not _is_among(one, self._joined)]
+        self._joined += to_start + to_end
+        table = {hook: [*first[hook], *own[hook]] for hook in HOOK_NAMES}
+        # Specialists that are no longer on duty still get their after_agent.
+        self.table = table | {"after_agent": [*self.table["after_agent"], *to_end]}
+        for middleware in to_start:
+            await self.call_one(middleware, "before_agent")
 
     async def call(self, hook: str, *arguments: Any) -> bool:
-        """Whether any of them returned True."""
-        asked = False
+        """Call this hook of each middleware, in order. Returns whether any of them returned True."""
+        any_true = False
         for middleware in self.table[hook]:
-            asked |= await self.call_one(middleware, hook, *arguments) is True
-        return asked
+            if await self.call_one(middleware, hook, *arguments) is True:
+                any_true = True
+        return any_true
 
     async def call_one(self, middleware: object, hook: str, *arguments: Any) -> object:
         try:

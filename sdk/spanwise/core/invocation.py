@@ -16,10 +16,12 @@ from spanwise.tracing.run_spans import ToolSpan
 
 logger = logging.getLogger("spanwise.tools")
 
-_RETRY_PAUSE = 0.05
-_MOST_UNREAD = 10_000
-_MOST_LISTED = 30
-_LONGEST_QUOTE = 200
+_FIRST_RETRY_SECONDS = 0.05
+_MAX_RETRY_SECONDS = 2
+_MAX_UNREAD_EVENTS = 10_000
+# In what the model is told of a failed sub-agent.
+_MAX_LISTED_CALLS = 30
+_MAX_QUOTED_CHARACTERS = 200
 
 
 class CallFailure(Exception):
@@ -44,24 +46,28 @@ def failure_result(run: Run, call: ToolUse, span: ToolSpan, error: BaseException
 
 
 def _work_done(sub_agents_rows: Sequence[Item]) -> str:
-    """A failed sub-agent's rows are about to go, and a model that knows nothing of its calls would repeat them."""
-    results: dict[str, str] = {}
-    for item in sub_agents_rows:
-        if isinstance(item, ToolResultText):
-            results[item.tool_use_id] = f"{'error: ' * item.is_error}{item.content[:_LONGEST_QUOTE]}"
+    """Lists a failed sub-agent's calls. Its rows are about to go, and the parent's model would repeat the calls."""
     made = [call for call in sub_agents_rows if isinstance(call, ToolUse) and not call.is_answer]
-    lines = [
-        f"\n- {call.name} {(call.edited_arguments or call.content)[:_LONGEST_QUOTE]}: "
-        f"{results.get(call.tool_use_id, 'no text result')}"
-        for call in made[-_MOST_LISTED:]
-    ]
-    return f" Its calls so far ({len(made)}) are not undone. The latest:{''.join(lines)}" if made else ""
+    if not made:
+        return ""
+    results = {item.tool_use_id: item for item in sub_agents_rows if isinstance(item, ToolResultText)}
+    lines = [f" Its calls so far ({len(made)}) are not undone. The latest:"]
+    for call in made[-_MAX_LISTED_CALLS:]:
+        arguments = (call.edited_arguments or call.content)[:_MAX_QUOTED_CHARACTERS]
+        outcome = "no text result"
+        if result := results.get(call.tool_use_id):
+            outcome = ("error: " if result.is_error else "") + result.content[:_MAX_QUOTED_CHARACTERS]
+        lines.append(f"- {call.name} {arguments}: {outcome}")
+    return "\n".join(lines)
 
 
 class Invocation:
+    """The tries of one call's tool."""
+
     def __init__(self, run: Run, call: ToolUse) -> None:
         self._run, self._call = run, call
-        self._run_cancels = run.task.cancelling() if run.task else 0
+        # How often the run's task had been asked to cancel already. Any more means that it is stopping now.
+        self._earlier_cancels = run.task.cancelling() if run.task else 0
         # Set by the run when it stops its calls.
         self.cancelled = False
         # Whether a replay stands in for the tool.
@@ -81,17 +87,18 @@ class Invocation:
                 if self.cancelled and not run.find_fatal(error):
                     logger.error("Tool %s raised while it was being cancelled.", name, exc_info=error)
                     raise asyncio.CancelledError from None
-                # A sync tool that timed out is still running in its thread.
-                final = isinstance(error, ToolError) or (isinstance(error, CallFailure) and not tool.is_async)
-                if final or tries > tool.retries or run.find_fatal(error):
+                # A sync tool that timed out cannot be stopped, so another try would run beside it.
+                is_still_running = isinstance(error, CallFailure) and not tool.is_async
+                if isinstance(error, ToolError) or is_still_running or tries > tool.retries or run.find_fatal(error):
                     raise
                 logger.warning("Tool %s failed, and will be tried again.", name, exc_info=error)
                 span.retrying(tries, error.error_type if isinstance(error, CallFailure) else type(error).__name__)
-            await asyncio.sleep(min(_RETRY_PAUSE * 2 ** (tries - 1), 2))
+            await asyncio.sleep(min(_FIRST_RETRY_SECONDS * 2 ** (tries - 1), _MAX_RETRY_SECONDS))
             arguments = parse_again()
 
     async def _try(self, tool: Callee, arguments: Any, span: ToolSpan) -> Any:
-        context, scope = self._run.tool_context(self._call, partial(self._report, span)), Scope(self._run, self._call)
+        context = self._run.tool_context(self._call, partial(self._report_progress, span))
+        scope = Scope(self._run, self._call)
         token = current_scope.set(scope)
         deadline = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:
@@ -111,16 +118,16 @@ class Invocation:
         finally:
             current_scope.reset(token)
 
-    def _report(self, span: ToolSpan, text: str) -> None:
+    def _report_progress(self, span: ToolSpan, text: str) -> None:
         run, call = self._run, self._call
         if call.tool_use_id not in run.history.open_calls or run.finished:
             return
         span.progress(text)
-        # A tool cannot wait for a consumer that is far behind, and a newer report makes an older one pointless.
-        if all(len(channel.events) < _MOST_UNREAD for channel in run.events.channels):
+        # `ctx.progress` cannot wait, so reports are dropped while a stream's consumer is far behind.
+        if all(len(channel.events) < _MAX_UNREAD_EVENTS for channel in run.events.channels):
             run.events.emit(ToolProgress(call.tool_use_id, call.name, encodable(text)))
 
     def _run_is_stopping(self) -> bool:
         """A loop that shuts down cancels all its tasks at once, before the run can tell its calls."""
         task = self._run.task
-        return self.cancelled or (task is not None and task.cancelling() > self._run_cancels)
+        return self.cancelled or (task is not None and task.cancelling() > self._earlier_cancels)

@@ -44,11 +44,11 @@ async def execute(run: Run) -> RunResult[Any]:
 def _own_scope(run: Run) -> Iterator[None]:
     """Runs that start inside this block nest in this one, and a cancel reaches them on any thread."""
     task = run.task = asyncio.current_task()
-    outer_task = run.scope.run.task if run.scope else None
-    is_remote = task and outer_task and task.get_loop() is not outer_task.get_loop()
-    remote_tasks = run.scope.remote_tasks if run.scope and is_remote else set()
-    remote_tasks.update([task] if task else ())
-    token = current_scope.set(scope := Scope(run))
+    outer = run.scope
+    if task and outer and outer.run.task and outer.run.task.get_loop() is not task.get_loop():
+        outer.remote_tasks.add(task)
+    scope = Scope(run)
+    token = current_scope.set(scope)
     try:
         yield
     except asyncio.CancelledError:
@@ -56,7 +56,8 @@ def _own_scope(run: Run) -> Iterator[None]:
         raise
     finally:
         run.finished = True
-        remote_tasks.difference_update([task])
+        if task and outer:
+            outer.remote_tasks.discard(task)
         current_scope.reset(token)
 
 
@@ -67,12 +68,12 @@ class _Lifecycle:
         self._begun = False
         # The item_ids that were there before this run did anything. None until its input is known.
         self._earlier_ids: set[str] | None = None
-        # Those of the message that this call of `run` brought.
-        self._brought_ids: set[str] = set()
+        # The item_ids of the new message that the caller gave, if any.
+        self._message_ids: set[str] = set()
         self._failure: BaseException | None = None
 
     async def _keeping_failure(self, step: Awaitable[_Result]) -> _Result | None:
-        """The first error is the run's, but a cancel overrules it."""
+        """Await a step, and keep its error for later. The first error is the run's, unless a cancel follows."""
         try:
             return await step
         except (Exception, asyncio.CancelledError) as error:
@@ -81,7 +82,7 @@ class _Lifecycle:
             return None
 
     async def run_and_report(self) -> RunResult[Any]:
-        """after_agent hooks release what they hold, so each one runs whatever happened before it."""
+        """Every after_agent hook is called, whatever has failed before it, since it may have a lock to release."""
         run = self._run
         answer = await self._keeping_failure(self._run_to_answer())
         rows = await self._record_ending(answer) if self._begun else run.record.rows(run.key)
@@ -122,22 +123,24 @@ class _Lifecycle:
             await run.commit()
             return await take_turns(run)
         finally:
-            if "toolsets" in vars(run):
-                await run.toolsets.aclose()
+            await run.close_toolsets()
 
     def _take_in_rows(self) -> None:
+        """Check the input, now that hooks have added any stored history to it, and start the record."""
         run, record = self._run, self._run.record
         if record.run_id is not None and record.stored is None:
             raise ValueError("run_id needs somewhere to keep the run: a conversation_id, and Conversation middleware.")
         if not run.history or (len(run.history) == 1 and not run.history[0].content.strip()):
             raise ValueError("The input is empty. Give a message, or a history to go on from.")
         record.begin([partial(run.hooks.call_one, store, "on_commit") for store in run.hooks.table["on_commit"]])
-        if stray := run.options.approvals.keys() - {call.tool_use_id for call in record.waiting(None)}:
+        waiting_ids = {call.tool_use_id for call in record.waiting(None)}
+        if stray := run.options.approvals.keys() - waiting_ids:
             raise ApprovalError(f"No call with the id {min(stray)!r} waits for a decision. It may be decided already.")
 
     def _begin(self) -> None:
         run, history, progress = self._run, self._run.history, self._run.progress
-        # The outermost run does this for every agent's rows, since parallel sub-agents choose new ids at once.
+        # Reserve the call ids that are in use. The outermost run reserves its sub-agents' too, or one of them could
+        # take an id of another that has not been resumed yet.
         for recorded in [history] if run.key else run.record.histories.values():
             for call in recorded:
                 if isinstance(call, ToolUse):
@@ -145,6 +148,7 @@ class _Lifecycle:
         if progress.began_after is None:
             self._begin_anew()
         else:
+            # An earlier attempt began this run.
             run.span.link_to(progress.trace_id, progress.span_id)
             run.span.record_input(history.visible(), [])
         progress.ending, progress.trace_id, progress.span_id = None, run.span.trace_id, run.span.span_id
@@ -153,30 +157,31 @@ class _Lifecycle:
 
     def _begin_anew(self) -> None:
         run, history, progress = self._run, self._run.history, self._run.progress
-        ending_inputs = trailing_inputs(history)
-        # A run that was stopped may have left its message in the store.
+        last_message = trailing_inputs(history)
+        # Part of it may not be new: a run that was stopped leaves its message in the store.
         stored_ids = {item.item_id for item in run.record.stored or ()} if run.key is None else ()
-        new_count = sum(item.item_id not in stored_ids for item in ending_inputs)
+        new_count = sum(item.item_id not in stored_ids for item in last_message)
         visible = history.visible()
         earlier_count = len(visible) - new_count
-        brought = run.span.record_input(visible[:earlier_count], visible[earlier_count:])
-        if brought:
-            history.renew_last(brought)
-        run.announce(brought)
-        self._brought_ids = {item.item_id for item in brought}
-        # With no message of its own and no call to settle, the run answers the one that was left.
-        message = brought if brought or history.open_calls else ending_inputs
-        progress.unanswered = tuple(item.item_id for item in message)
+        new_message = run.span.record_input(visible[:earlier_count], visible[earlier_count:])
+        if new_message:
+            # These copies have the ids of their spans.
+            history.renew_last(new_message)
+        run.announce(new_message)
+        self._message_ids = {item.item_id for item in new_message}
+        # With no new message and no call to settle, the run answers the message that a stopped run left.
+        to_answer = new_message if new_message or history.open_calls else last_message
+        progress.unanswered = tuple(item.item_id for item in to_answer)
         progress.began_after = history[-1].item_id
         if history.open_calls and run.key is None:
             progress.inherited = run.record.left_in_progress()
         self._earlier_ids = {item.item_id for item in history}
 
     async def _record_ending(self, answer: Answer | None) -> list[Item]:
-        """Returns the rows for the result."""
+        """Close what must not stay open, and make the last commit. Returns the rows for the result."""
         run, history, progress = self._run, self._run.history, self._run.progress
         if answer is not None and self._failure is None:
-            # A sub-agent needs none: if its call is not closed in time, it reads its last response again.
+            # A sub-agent stores no ending. After a crash it finds the same answer in its last response.
             progress.ending = None if run.key else answer.ending
         elif run.record.run_id is None:
             # Nothing will go on from here, so the calls that do not wait are closed now.
@@ -185,9 +190,10 @@ class _Lifecycle:
         if run.hooks.any:
             await self._keeping_failure(run.tell_hooks())
         rows = run.record.rows(run.key)
-        if isinstance(self._failure, Exception) and progress.unanswered and self._brought_ids:
-            # The caller will send this message again, or another one. It stays in the error's history.
-            history.rewrite([item for item in history if item.item_id not in self._brought_ids], "loop")
+        if isinstance(self._failure, Exception) and progress.unanswered and self._message_ids:
+            # No model answered the message, so take it out of the store: the caller will send it again, or another
+            # one. `rows` still has it, for the error's history.
+            history.rewrite([item for item in history if item.item_id not in self._message_ids], "loop")
             progress.unanswered, progress.began_after = (), None
         if run.record.is_saved:
             await self._keeping_failure(run.record.commit() if run.key else run.record.commit_last())
@@ -195,14 +201,10 @@ class _Lifecycle:
 
     def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:
         run, progress = self._run, self._run.progress
-        is_stored = not self._begun and self._failure is None
-        if is_stored and run.history[-1].item_id != progress.last_item:
+        is_stored_result = not self._begun and self._failure is None
+        if is_stored_result and run.history[-1].item_id != progress.last_item:
             # The conversation has gone on since.
             rows = _through(rows, progress.last_item) or rows
-        if progress.began_after is None and self._earlier_ids is None:
-            earlier_ids = {row.item_id for row in rows}
-        else:
-            earlier_ids = self._earlier_ids or {row.item_id for row in _through(rows, progress.began_after)}
         return RunResult(
             output=answer.output,
             output_text=answer.ending.text,
@@ -210,11 +212,21 @@ class _Lifecycle:
             agent=progress.agent or run.first_spec.name,
             turns=progress.turn,
             usage=progress.usage,
-            trace_id=progress.trace_id if is_stored else run.span.trace_id,
+            trace_id=progress.trace_id if is_stored_result else run.span.trace_id,
             pending=pending_calls(rows) if answer.ending.reason == "approval" else [],
             history=rows,
-            new_items=[row for row in rows if row.item_id not in earlier_ids],
+            new_items=self._new_items(rows),
         )
+
+    def _new_items(self, rows: list[Item]) -> list[Item]:
+        earlier_ids = self._earlier_ids
+        if earlier_ids is None:
+            began_after = self._run.progress.began_after
+            if began_after is None:
+                return []  # The run never began.
+            # An earlier attempt began it.
+            earlier_ids = {row.item_id for row in _through(rows, began_after)}
+        return [row for row in rows if row.item_id not in earlier_ids]
 
 
 def _through(rows: list[Item], item_id: str | None) -> list[Item]:

@@ -23,7 +23,9 @@ async def take_turns(run: Run) -> Answer:
         await settle_calls(run, same_run=run.record.same_run)
         await follow_handoff(run)
     elif run.history.open_calls or progress.step == "response":
-        progress.step, progress.made_calls = "response", progress.made_calls or bool(run.history.open_calls)
+        # An earlier run or attempt got a response, and stopped before it had finished acting on it.
+        progress.step = "response"
+        progress.made_calls |= bool(run.history.open_calls)
         answer = await _act_on_response(run, same_run=run.record.same_run)
     while answer is None:
         if progress.step != "model":
@@ -45,14 +47,15 @@ def _begin_turn(run: Run) -> None:
 
 
 async def _record_response(run: Run, response: ModelResponse) -> None:
-    claimed = {call.tool_use_id for call in response.items if isinstance(call, ToolUse)}
+    """Let hooks edit the response, and add it to the history with its calls as proposed."""
+    reserved_ids = {call.tool_use_id for call in response.items if isinstance(call, ToolUse)}
     await run.hooks.call("after_model", response)
 
     def proposed(call: ToolUse) -> ToolUse:
-        # A hook may have added the call, or repeated an id.
-        is_own = call.tool_use_id in claimed
-        claimed.discard(call.tool_use_id)
-        if not is_own:
+        if call.tool_use_id in reserved_ids:
+            reserved_ids.remove(call.tool_use_id)
+        else:
+            # A hook added this call, or repeated an id.
             call = call.replace(tool_use_id=unique_call_id(run, call.tool_use_id, call.name), item_id=random_id())
         return calls.proposed(call)
 
@@ -63,7 +66,7 @@ async def _record_response(run: Run, response: ModelResponse) -> None:
         close_unfinished(run, list(run.history.open_calls.values()))
     run.history.add(items, "model")
     progress = run.progress
-    # After a pause the provider goes on with the same response.
+    # A provider may pause in a long search. What it sends next is the rest of the same response.
     earlier_items = progress.response_items if progress.response_finish == "pause" else 0
     progress.response_finish, progress.response_items = response.finish_reason, earlier_items + len(items)
     progress.step, progress.made_calls = "response", bool(run.history.open_calls)
@@ -91,8 +94,7 @@ async def _act_on_response(run: Run, *, same_run: bool) -> Answer | None:
         answer = await answers.validated(run, answer)
     if answer is None:
         progress.step = "turn"
-        if run.history.has_handoff:
-            await follow_handoff(run)
+        await follow_handoff(run)
     return answer
 
 

@@ -99,7 +99,8 @@ class Context:
         """In `before_agent`: replace the history with stored `rows`. `on_commit` then gets only what differs from them.
 
         With the `progress` that `on_commit` got, this is that same run again, and it goes on from where it stood.
-        No new call gets one of `used_call_ids`: give those that have ever waited, so that no old decision can meet it.
+        No new call gets an id in `used_call_ids`. Pass the id of each call that has ever waited, so that an old
+        decision cannot match a new call.
         """
         self._run.restore(rows, progress, used_call_ids)
 
@@ -113,7 +114,8 @@ class Context:
         `generate` runs no hooks, so pass history through this first.
         """
         hooks, toolbox = self._run.hooks, self._run.toolbox
-        messages, tools = as_sent(items), toolbox.copies(await toolbox.enabled(self._run.tool_context))
+        messages = as_sent(items)
+        tools = toolbox.copies(await toolbox.enabled(self._run.tool_context))
         for middleware in hooks.table["before_model"]:
             if middleware is not skip:
                 await hooks.call_one(middleware, "before_model", messages, tools)

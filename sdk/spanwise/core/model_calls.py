@@ -42,22 +42,22 @@ async def call_model(
     *,
     for_middleware: bool = False,
 ) -> ModelResponse:
+    """Raises ModelError if none answers. A call that middleware makes is not streamed, and runs no hooks."""
     spec, request = run.spec, await build_request()
     plan = AttemptPlan(spec.retry_strategy, models, run.nest.ruled_out, spec.state_of)
-    number = hook_retries = 0
+    number, hook_retries = 1, 0
     while (model := plan.model) is not None:
         try:
-            response = await _attempt_when_free(run, plan, model, request, number + 1, reason, not for_middleware)
+            response = await _attempt_when_free(run, plan, model, request, number, reason, streams=not for_middleware)
         except ModelFailure as error:
             failure = error
         else:
             if response is not None:
                 return response
-            continue
-        number += 1
+            continue  # The model was skipped, and the plan has moved on.
+        number, reason = number + 1, "retry"
         failure.model = label(model)
         plan.failures.append(failure)
-        reason = "retry"
         if not for_middleware and hook_retries < _MAX_HOOK_RETRIES and await run.hooks.call("on_model_error", failure):
             hook_retries += 1
             request = await build_request()
@@ -67,7 +67,7 @@ async def call_model(
             reason = "fallback"
             if not for_middleware:
                 run.events.emit(ModelSwitched(label(model), label(plan.model), failure.kind))
-        if wait and spec.waits:
+        if wait and spec.waits_between_retries:
             with run.span.backoff(wait):
                 await asyncio.sleep(wait)
     by_model = plan.last_failures()
@@ -76,16 +76,18 @@ async def call_model(
 
 
 async def _attempt_when_free(
-    run: Run, plan: AttemptPlan, model: Model, request: ModelRequest, number: int, reason: str, streams: bool
+    run: Run, plan: AttemptPlan, model: Model, request: ModelRequest, number: int, reason: str, *, streams: bool
 ) -> ModelResponse | None:
-    """None if the model is skipped. Its outage may begin while this waits for one of its slots."""
+    """Wait for one of the model's `max_concurrency` slots, and make an attempt. None if it is skipped as down."""
     state = run.spec.state_of(model)
-    if (slots := state.slots) and not slots.take_if_free():
+    slots = state.slots
+    if slots and not slots.take_if_free():
         if plan.skip_if_down(about_to_send=False):
             return None
         with run.span.waiting_for_slot(label(model)):
             await slots.take()
     try:
+        # An outage may have begun during the wait.
         if plan.skip_if_down(about_to_send=True):
             return None
         for meter in run.nest.meters:

@@ -17,7 +17,7 @@ class Nest:
     taken_ids: dict[str, int] = field(default_factory=dict)
     ruled_out: RuledOut = field(default_factory=dict)
     owner: str | None = None
-    # Names the owner, or an anonymous caller's conversation, without revealing either.
+    # A digest of the owner, or of an anonymous caller's conversation id. Private files and tasks are kept under it.
     private_to: str | None = None
 
     def claim(self, owner: str, conversation_id: str | None) -> None:

@@ -14,6 +14,8 @@ OUTPUT_TOOL = "final_output"
 
 
 class OutputTool(Tool):
+    """The tool through which a model gives an answer of the agent's `output` type."""
+
     is_part_of_the_loop = True
 
     def __init__(self, output_type: Any) -> None:
@@ -28,10 +30,11 @@ class OutputTool(Tool):
 
     def parse_answer(self, text: str) -> Any:
         """Raises ValueError with a message for the model."""
-        text = _without_wrapping(text)
-        first, second = self._schema.parse, self._schema.parse_bare
-        if not re.match(r'\s*\{\s*"value"\s*:', text):
-            first, second = second, first
+        text = _only_the_json(text)
+        # A type that is not an object is asked for as {"value": ...}, but models also give it bare. Try both, the
+        # likelier first, and report that one's problem.
+        wrapped, bare = self._schema.parse, self._schema.parse_bare
+        first, second = (wrapped, bare) if re.match(r'\s*\{\s*"value"\s*:', text) else (bare, wrapped)
         try:
             return first(text)
         except ValueError as error:
@@ -55,12 +58,13 @@ class OutputTool(Tool):
             raise OutputError(f"Tool {tool_name} returned a ModelOutput that does not fit output=: {error}") from None
 
 
-def _without_wrapping(text: str) -> str:
-    """Models fence their JSON, or go on to explain it. A second value would be ambiguous, and is left to fail."""
+def _only_the_json(text: str) -> str:
+    """Strip a code fence, or an explanation after the JSON. Text with two values is ambiguous, and is left to fail."""
     if fenced := re.fullmatch(r"[^{\[`]*```(?:json)?(.*)```[^{\[`]*", text, re.DOTALL | re.IGNORECASE):
         return fenced[1]
+    text = text.lstrip()
     with suppress(ValueError, RecursionError):
-        value, end = json.JSONDecoder().raw_decode(text := text.lstrip())
+        value, end = json.JSONDecoder().raw_decode(text)
         if isinstance(value, dict | list) and not re.search(r"[{\[]", text[end:]):
             return text[:end]
     return text
@@ -77,10 +81,3 @@ def output_json(call: ToolUse, value: object) -> str:
             json.loads(text)
             return text
     return to_json(encodable(text))
-
-
-def gave_up(problem: str, answers: int) -> OutputError:
-    return OutputError(
-        f"The model gave {answers} invalid answers. The last: {problem}\n"
-        "Simplify the output type or its checks, raise max_tokens, or raise RetryStrategy.output_repairs."
-    )

@@ -34,6 +34,8 @@ Save = Callable[[Commit], Awaitable[object]]
 
 
 class Record:
+    """One for the outermost run, shared by its `as_tool` sub-agents at any depth."""
+
     def __init__(self, run_id: str | None = None) -> None:
         self.histories: dict[Key, History] = {None: History()}
         self.progress: dict[Key, Progress] = {None: Progress()}
@@ -51,7 +53,8 @@ class Record:
         self.failure: BaseException | None = None
         # Each store's way to save, with the changes that it has not taken yet.
         self._stores: list[tuple[Save, list[tuple[Key, Change]]]] = []
-        self._reported = self._saved = 0
+        # How many changes there have been, and how many of them every store has taken.
+        self._changed = self._saved = 0
         self._saving = asyncio.Lock()
 
     def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None) -> None:
@@ -59,7 +62,7 @@ class Record:
         self.stored = self.histories[None].copy()
         if progress:
             self.progress = dict(progress)
-            # An attempt that took its input back has left only its counters.
+            # An attempt that no model answered has removed its message again, so the run begins anew.
             self.same_run = self.progress[None].began_after is not None
 
     def fail_after_turn(self, error: AgentError) -> None:
@@ -68,6 +71,7 @@ class Record:
     def begin(self, saves: Sequence[Save]) -> None:
         """Sort the incoming rows by agent and repair them. Every change from the stored rows on goes to `saves`."""
         if not saves and all(type(row) is InputText and not row.parent_call_id for row in self.histories[None]):
+            # The commonest input, a plain message that nothing stores, needs none of the work below.
             self.active = True
             return
         incoming = _repaired(split_rows(self.histories[None]))
@@ -76,6 +80,7 @@ class Record:
         for key in dict.fromkeys([*incoming, *stored]):
             history = self.histories.setdefault(key, History())
             if saves:
+                # Start from what is stored, so that only the differences are noted as changes.
                 history.rewrite(stored.get(key, ()), "caller")
                 history.subscribers.append(partial(self._note, key))
             history.rewrite(incoming.get(key, ()), "caller")
@@ -98,7 +103,7 @@ class Record:
         self.progress.setdefault(key, Progress())
 
     def drop(self, key: str) -> None:
-        """A sub-agent's rows leave the record when the call that it ran under is closed."""
+        """Remove the sub-agent under this call, if there is one, now that the call is closed."""
         self.progress.pop(key, None)
         if (history := self.histories.pop(key, None)) is not None:
             for call_id in list(history.open_calls):
@@ -113,11 +118,11 @@ class Record:
     def _note(self, key: Key, change: Change) -> None:
         for _, unsaved in self._stores:
             unsaved.append((key, change))
-        self._reported += 1
+        self._changed += 1
 
     async def commit(self) -> None:
         """Return once every change so far is stored. Parallel calls that commit together share one write."""
-        needed = self._reported
+        needed = self._changed
         if self._saved >= needed:
             return
         async with self._saving:
@@ -133,7 +138,7 @@ class Record:
             await uninterrupted(self._save_unsaved())
 
     async def _save_unsaved(self) -> None:
-        outermost, reported = self.histories[None], self._reported
+        outermost, changed = self.histories[None], self._changed
         self.progress[None].last_item = outermost[-1].item_id if outermost else None
         # All are made before the first is saved, since parallel calls go on changing the record meanwhile.
         commits = [self._commit_of(unsaved) for _, unsaved in self._stores]
@@ -144,9 +149,10 @@ class Record:
                 self.failure = error
                 raise
             del unsaved[: len(commit.changes)]
-        self._saved = reported
+        self._saved = changed
 
     def _commit_of(self, changes: Sequence[tuple[Key, Change]]) -> Commit:
+        """With the progress of the outermost agent, and of each sub-agent that has changed and is still running."""
         keys = {None, *(key for key, _ in changes)} & self.progress.keys()
         return Commit(list(changes), {key: copy.copy(self.progress[key]) for key in keys})
 
@@ -202,21 +208,22 @@ def split_rows(rows: Sequence[Item]) -> dict[Key, list[Item]]:
 
 
 def _repaired(by_agent: dict[Key, list[Item]]) -> dict[Key, list[Item]]:
-    """Only the rows under an open call are kept."""
+    """Each agent's rows, repaired. A sub-agent's are kept only if the call that it runs under is open."""
     kept: dict[Key, list[Item]] = {}
-    keys: list[tuple[Key, int]] = [(None, 1)]
+    unvisited: list[tuple[Key, int]] = [(None, 1)]
     open_ids: set[str] = set()
-    while keys:
-        key, depth = keys.pop()
+    while unvisited:
+        key, depth = unvisited.pop()
         if depth > MAX_DEPTH:
             raise ValueError(f"The history has agents nested more than {MAX_DEPTH} deep.")
-        items = kept[key] = repair_earlier_turns(by_agent[key])
-        for call in items:
+        kept[key] = repair_earlier_turns(by_agent[key])
+        for call in kept[key]:
             if isinstance(call, ToolUse) and call.call_status != "done":
                 if call.tool_use_id in open_ids:
                     raise ValueError(f"The history has two open calls with the id {call.tool_use_id!r}.")
                 open_ids.add(call.tool_use_id)
-                keys += [(call.tool_use_id, depth + 1)] if call.tool_use_id in by_agent else []
+                if call.tool_use_id in by_agent:
+                    unvisited.append((call.tool_use_id, depth + 1))
     return kept
 
 

@@ -27,10 +27,12 @@ async def ask_model(run: Run) -> ModelResponse:
         return await call_model(run, models, partial(build_request, run, {}), run.progress.reason)
     except ModelError as error:
         refusal = error
-    # A model that is only down for now comes first again soon, and may well take the request.
-    usable = ((model, one) for model, one in zip(models, refusal.by_model, strict=False) if not is_permanent(one))
-    model, failure = next(usable, (None, None))
-    if model is None or failure is None or failure.kind not in REFUSALS:
+    usable = [(model, one) for model, one in zip(models, refusal.by_model, strict=False) if not is_permanent(one)]
+    if not usable:
+        raise refusal
+    model, failure = usable[0]
+    if failure.kind not in REFUSALS:
+        # The preferred model is only down. It may take the request as it is once it is back.
         raise refusal
     all_refused = len(refusal.by_model) == len(models) and all(one.kind in REFUSALS for one in refusal.by_model)
     unproven = _unproven(run)
@@ -46,15 +48,15 @@ async def ask_model(run: Run) -> ModelResponse:
         if without:
             run.history.mark({item.item_id for item in (*unproven, *left_out)}, suspect=True)
             run.span.left_out(len(without), for_good=all_refused)
-        if without and all_refused:
-            run.history.mark(without.keys(), set_aside=failure.kind)
+            if all_refused:
+                run.history.mark(without.keys(), set_aside=failure.kind)
         return response
     run.progress.refusals += 1
     raise refusal
 
 
-def _stored(run: Run, items: Sequence[Item]) -> list[Item]:
-    """Those that could be left out. The run's own message never is."""
+def _removable(run: Run, items: Sequence[Item]) -> list[Item]:
+    """Those of these items that could be left out. The run's own message never is."""
     return [item for item in items if not item.set_aside and item.item_id not in run.progress.unanswered]
 
 
@@ -63,7 +65,7 @@ def _unproven(run: Run) -> list[Item]:
     visible = run.history.visible()
     accepted = last_response(visible).stop
     newest = [item for item in visible[accepted:] if not isinstance(item, ContextSummary)]
-    return _stored(run, [item for item in visible[:accepted] if item.suspect] + newest)
+    return _removable(run, [item for item in visible[:accepted] if item.suspect] + newest)
 
 
 def _tries(run: Run, kind: str, unproven: Sequence[Item]) -> Iterator[list[Item]]:
@@ -72,7 +74,7 @@ def _tries(run: Run, kind: str, unproven: Sequence[Item]) -> Iterator[list[Item]
     for group in _groups_of_suspects(run, kind, unproven):
         untried = [item for item in group if item.item_id not in left_out]
         if untried and not left_out and kind in _MUST_REPEAT:
-            yield []
+            yield []  # First the same request again.
         taken = 0
         while taken < len(untried):
             taken = max(1, 2 * taken)
@@ -87,14 +89,15 @@ def _groups_of_suspects(run: Run, kind: str, unproven: Sequence[Item]) -> Iterat
         yield _largest_first([item for item in unproven if _size(item) > _NOTE_LENGTH])
         return
     yield _largest_first([item for item in unproven if kind != "unsupported_file" or isinstance(item, FileItem)])
-    # A link expires, and another model takes other types.
-    yield _largest_first(_stored(run, [item for item in visible if isinstance(item, FileItem)]))
+    # A file that was once accepted can still be the cause: its link may have expired, or the model has changed.
+    yield _largest_first(_removable(run, [item for item in visible if isinstance(item, FileItem)]))
     if run.progress.refusals:
-        yield _stored(run, visible[_start_of_latest_turns(visible, run.progress.refusals) :])[::-1]
+        latest_turns = visible[_start_of_latest_turns(visible, run.progress.refusals) :]
+        yield _removable(run, latest_turns[::-1])
 
 
 def _start_of_latest_turns(visible: Sequence[Item], refused_runs: int) -> int:
-    """One turn after one refused run, and twice as many after each further one."""
+    """How far back to suspect: one turn after one refused run, and twice as many after each further one."""
     turns, start = 2 ** min(refused_runs - 1, 20), len(visible)
     while turns and start:
         turns, start = turns - 1, last_response(visible, start).start

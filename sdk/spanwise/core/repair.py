@@ -11,7 +11,10 @@ _Identified = TypeVar("_Identified", ToolUse, ResultItem)
 
 
 def claim_id(wanted: str, taken: dict[str, int]) -> str:
-    """`wanted`, or a variation of it if that is taken. Providers repeat ids across turns, or send none."""
+    """`wanted`, or a variation of it if that is taken. Providers repeat ids across turns, or send none.
+
+    `taken` maps each id in use to the last suffix that was tried on it.
+    """
     base = candidate = wanted or "call"
     while candidate in taken:
         taken[base] += 1
@@ -33,14 +36,15 @@ def repair(
     """Results with no call are dropped. A call with no result gets `note`, unless its item_id is in `leave_open`."""
     repaired: list[Item] = []
     turn: list[_Call] = []
+    # The None at the end closes the last turn.
     for entry in (*_paired(items), None):
         if isinstance(entry, _Call):
             turn.append(entry)
             stays_open = not entry.results and entry.item.item_id in leave_open
             if not entry.results and not stays_open:
                 entry.results.append(ToolResultText(entry.item.tool_use_id, note(entry.item), is_error=True))
-            is_settled = stays_open or entry.item.call_status == "done"
-            repaired.append(entry.item if is_settled else calls.moved(entry.item, "close"))
+            has_right_status = stays_open or entry.item.call_status == "done"
+            repaired.append(entry.item if has_right_status else calls.moved(entry.item, "close"))
             continue
         if turn and not isinstance(entry, OutputItem):
             repaired += [result for call in turn for result in call.results]

@@ -24,24 +24,25 @@ async def build_request(run: Run, without: Mapping[str, str]) -> ModelRequest:
     if run.progress.tools_withdrawn:
         tools = []
     else:
-        tools = await toolbox.enabled(run.tool_context) if toolbox.has_rules else toolbox.definitions
+        tools = await toolbox.enabled(run.tool_context) if toolbox.may_disable else toolbox.definitions
     if run.hooks.table["before_model"]:
         messages, tools = await _edited_by_hooks(run, tools, without)
     else:
         messages = _messages(run, without)
     await run.commit()
+    allows_tools = not run.progress.tools_withdrawn and config.tool_choice != "none"
     request = ModelRequest(
         run.instructions,
         messages,
         tools,
-        spec.output_tool.definition if spec.output_tool else None,
-        config.temperature,
-        config.max_tokens,
-        config.reasoning_effort,
-        run.cache,
-        config.tool_choice and _tool_choice(run, tools),
-        config.parallel_tool_calls,
-        () if run.progress.tools_withdrawn or config.tool_choice == "none" else spec.provider_tools,
+        output=spec.output_tool.definition if spec.output_tool else None,
+        temperature=config.temperature,
+        max_tokens=config.max_tokens,
+        reasoning_effort=config.reasoning_effort,
+        cache=run.cache,
+        tool_choice=_tool_choice(run, tools) if config.tool_choice else None,
+        parallel_tool_calls=config.parallel_tool_calls,
+        provider_tools=spec.provider_tools if allows_tools else (),
     )
     toolbox.shown = request.all_tools
     return request
@@ -72,7 +73,7 @@ def _messages(run: Run, without: Mapping[str, str]) -> list[Item]:
 async def _edited_by_hooks(
     run: Run, enabled: Sequence[ToolDef], without: Mapping[str, str]
 ) -> tuple[list[Item], list[ToolDef]]:
-    """If a hook adds a summary, they all start again with the shorter history."""
+    """The messages and tools after the before_model hooks. If one adds a summary, all run once more."""
     for _ in range(2):
         unedited = _messages(run, without)
         messages, tools = list(unedited), run.toolbox.copies(enabled)
@@ -80,12 +81,15 @@ async def _edited_by_hooks(
         await run.hooks.call("before_model", messages, tools)
         if run.history.summary() == summary:
             break
-    return messages if messages == unedited else repair(messages), run.toolbox.without_copies(tools)
+    if messages != unedited:
+        messages = repair(messages)
+    return messages, run.toolbox.without_copies(tools)
 
 
 def as_sent(items: Sequence[Item]) -> list[Item]:
     """These items, with a note in place of each one that is set aside."""
-    return [sent for item in items if (sent := _note_for(item) if item.set_aside else item)]
+    sent = (_note_for(item) if item.set_aside else item for item in items)
+    return [item for item in sent if item is not None]
 
 
 def _note_for(item: Item) -> Item | None:

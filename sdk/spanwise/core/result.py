@@ -32,21 +32,22 @@ class RunResult(Generic[Output]):
     output: Output
     output_text: str
     finish_reason: RunFinishReason
+    agent: str
     turns: int
     usage: Usage
     trace_id: str | None
     pending: list[ToolUse]
     history: list[Item] = field(repr=False)
     new_items: list[Item] = field(repr=False)
-    agent: str = ""
 
     @property
     def citations(self) -> list[Citation]:
         """The sources that the provider gave for this run's text, as after `web_search()`, each once."""
-        cited = (item.citations for item in self.new_items if isinstance(item, OutputText) and not item.parent_call_id)
-        return list(
-            dict.fromkeys(one for text in cited if text for one in msgspec.json.decode(text, type=list[Citation]))
-        )
+        found: list[Citation] = []
+        for item in self.new_items:
+            if isinstance(item, OutputText) and item.citations and not item.parent_call_id:
+                found += msgspec.json.decode(item.citations, type=list[Citation])
+        return list(dict.fromkeys(found))
 
     @property
     def input_tokens(self) -> int | None:

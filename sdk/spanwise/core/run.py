@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from spanwise.core.budget import Meter
@@ -46,13 +45,17 @@ current_scope: ContextVar[Scope | None] = ContextVar("spanwise_scope", default=N
 
 
 def enclosing_scope() -> Scope | None:
-    """None also for a task that a tool left behind, and that starts a run of its own after the tool's has ended."""
+    """What a new run nests in. A background task can outlive the run that started it; its runs then stand alone."""
     scope = current_scope.get()
+    # A cancelled scope still counts, so that a run which starts in it is cancelled too.
     return scope if scope and (scope.cancelled or not scope.run.finished) else None
 
 
 class Run:
-    """With a `key`, it is the sub-agent under that call, and keeps its rows in the enclosing run's record."""
+    """Holds the pieces of one run together.
+
+    An `as_tool` sub-agent's run has a `key`, the id of the call that it runs under, and shares its parent's record.
+    """
 
     span: AgentSpan
     # The task that runs it, from when it starts until it has finished.
@@ -61,7 +64,7 @@ class Run:
 
     def __init__(self, spec: Spec, options: Options, input: Sequence[Item], key: Key = None) -> None:
         self.first_spec, self.options, self.key = spec, options, key
-        # Of the agent on duty, which a handoff changes.
+        # These three are of the agent on duty, so a handoff changes them.
         self.spec = spec
         self.toolbox = Toolbox(spec)
         self.instructions: str | None = None
@@ -77,7 +80,9 @@ class Run:
         self.hooks = Hooks(spec.hooks, may_join=bool(spec.team))
         # What models and the loop have worked out during this run, such as encoded messages.
         self.cache: dict[Any, Any] = {}
+        # New items that on_item hooks have yet to hear of.
         self._unannounced: deque[Item] = deque()
+        self._open_toolsets: AsyncExitStack | None = None
 
     def _join_nest(self) -> Nest:
         meter = Meter(self.options.budget, self.progress)
@@ -85,8 +90,9 @@ class Run:
             outer = self.scope.run.nest
             attributes = {**outer.attributes, **self.options.attributes}
             return replace(outer, meters=[meter, *outer.meters], attributes=attributes)
-        # Work that a user's run has left behind is still that user's.
-        origin = scope.run.nest if (scope := current_scope.get()) else Nest()
+        # A run in a background task stands alone, but keeps the owner of the run that started that task.
+        ended_scope = current_scope.get()
+        origin = ended_scope.run.nest if ended_scope else Nest()
         return Nest([meter], dict(self.options.attributes), owner=origin.owner, private_to=origin.private_to)
 
     def _join_streams(self) -> Publisher:
@@ -94,10 +100,14 @@ class Run:
             return Publisher(self.spec.name, self.scope.run.events.channels, self.scope.call.tool_use_id)
         return Publisher(self.spec.name)
 
-    @cached_property
-    def toolsets(self) -> AsyncExitStack:
-        """Those that are open for this run."""
-        return AsyncExitStack()
+    async def open_toolbox(self) -> None:
+        """Get the tools of the agent on duty. Its toolsets stay open until `close_toolsets`."""
+        self._open_toolsets = self._open_toolsets or AsyncExitStack()
+        self.toolbox = await Toolbox.open(self.spec, self.tool_context(), self._open_toolsets)
+
+    async def close_toolsets(self) -> None:
+        if self._open_toolsets:
+            await self._open_toolsets.aclose()
 
     @property
     def progress(self) -> Progress:
@@ -135,7 +145,7 @@ class Run:
             await self.tell_hooks()
 
     async def tell_hooks(self) -> None:
-        # Counted first, since a hook may add items of its own.
+        # Only those that are here now, since a hook may add more. A parallel call may take some meanwhile.
         for _ in range(len(self._unannounced)):
             if self._unannounced:
                 await self.hooks.call("on_item", _without_status(self._unannounced.popleft()))
@@ -154,9 +164,10 @@ class Run:
     async def model_info(self, model: Model) -> ModelInfo:
         key = ("info", id(model))
         actual = self.spec.substitute_model(model)
+        # A replay's stand-in gives a different answer from one call to the next.
         if key not in self.cache or actual is not model:
             info = getattr(actual, "info", None)
-            # The model is kept too, so that its id() stays its own.
+            # Keeps the model alive, because the cache is keyed by its id().
             self.cache[key] = (await info() if info else ModelInfo(), model)
         found: ModelInfo = self.cache[key][0]
         return found

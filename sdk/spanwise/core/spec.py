@@ -61,13 +61,21 @@ class Spec:
     team: Mapping[str, "Spec"] = field(default_factory=dict)
     # Those at any depth. Their keys and prices are checked when the run starts.
     sub_agents: Sequence["Spec"] = ()
-    # For replay: applied to every model just before use, and to every call after validation and approval.
+    # The rest is for replay. These are applied to each model just before use, and to each call once it may run.
     substitute_model: Callable[[Model], Model] = _own_model
     substitute_tool: Callable[[Callee, ToolUse], Callee] = _own_tool
+    # Gives a model's outages and concurrency slots, which outlive a run.
     state_of: Callable[[Model], ModelState] = state_of
-    waits: bool = True
-    # For an override to recognise its own runs when others nest in them.
-    marks: Mapping[object, Any] = field(default_factory=dict)
+    waits_between_retries: bool = True
+    # Each override's own data for this run, which it looks up when another run nests in this one.
+    override_data: Mapping[object, Any] = field(default_factory=dict)
+
+    def has_member(self, name: str) -> bool:
+        return name == self.name or name in self.team
+
+    def member(self, name: str | None) -> "Spec":
+        """The agent of this one's team that has this name, or else this one."""
+        return self.team.get(name or self.name, self)
 
     def reachable(self) -> "list[Spec]":
         """This agent, its team and its sub-agents."""

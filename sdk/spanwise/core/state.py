@@ -26,7 +26,7 @@ class Progress:
     turn: int = 0
     # What comes next: a new turn, this turn's model call, or acting on its response.
     step: Literal["turn", "model", "response"] = "turn"
-    # Why the next model call is made.
+    # Why the next model call is made, for its span.
     reason: str = "first_try"
     # Of the latest response: how it ended, whether it made calls, and how many items it has.
     response_finish: str = "stop"
@@ -42,10 +42,11 @@ class Progress:
     tools_withdrawn: bool = False
     # The item_ids of this run's input, until a model has answered it.
     unanswered: tuple[str, ...] = ()
-    # The item_id of the last item before the run's own first one, and of its latest.
+    # The item_id with which the history ended when the run began. None until it has.
     began_after: str | None = None
+    # The item_id with which it ended at the latest commit.
     last_item: str | None = None
-    # The item_ids of the calls that an earlier run left in progress. Not even this run's next attempt may run them.
+    # The item_ids of the calls that another run left in progress. No attempt at this run may take them for its own.
     inherited: tuple[str, ...] = ()
     # How many runs of this conversation in a row a model has refused.
     refusals: int = 0

@@ -1,7 +1,7 @@
 """Puts the agent that has the conversation on duty: at the start of a run, and after each handoff."""
 
 from spanwise.core.run import Run
-from spanwise.core.toolbox import Toolbox, check_tool_choice
+from spanwise.core.toolbox import check_tool_choice
 from spanwise.errors import AgentError, ScriptError
 from spanwise.events import Handoff
 from spanwise.items import ToolUse, encodable
@@ -17,7 +17,7 @@ def recorded_agent(run: Run) -> str:
     unsettled = {item.item_id for item in history.last_response()} if is_mid_turn else ()
     calls = (item for item in reversed(history) if isinstance(item, ToolUse) and item.item_id not in unsettled)
     name = next((call.handed_to for call in calls if call.handed_to), first.name)
-    if name != first.name and name not in first.team:
+    if not first.has_member(name):
         run.span.handoff_missing(name)
         return first.name
     return name
@@ -26,14 +26,14 @@ def recorded_agent(run: Run) -> str:
 async def go_on_duty(run: Run, name: str) -> None:
     """From now on the run uses this agent's models, instructions and tools, and its hooks after the first agent's."""
     first, before = run.first_spec, run.spec
-    spec = run.spec = first.team.get(name, first)
+    spec = run.spec = first.member(name)
     run.progress.agent = name
     if spec is not before:
         run.events.agent_name = name
         run.span.set_active_agent(name)
         await run.hooks.join(first.hooks, spec.hooks)
     if spec.toolsets or spec is not before:
-        run.toolbox = await Toolbox.open(spec, run.tool_context(), run.toolsets)
+        await run.open_toolbox()
         check_tool_choice(spec, first, run.toolbox)
     instructions = spec.instructions
     if callable(instructions):
@@ -43,8 +43,8 @@ async def go_on_duty(run: Run, name: str) -> None:
 
 async def follow_handoff(run: Run) -> None:
     """Change the agent on duty, if the turn that has just been settled asked for that."""
-    name, first = run.history.last_handoff(), run.first_spec
-    if name is None or name == run.spec.name or not (name == first.name or name in first.team):
+    name = run.history.last_handoff()
+    if name is None or name == run.spec.name or not run.first_spec.has_member(name):
         return
     run.events.emit(Handoff(run.spec.name, name))
     run.progress.reason, run.progress.tools_withdrawn = "handoff", False

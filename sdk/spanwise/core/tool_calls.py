@@ -19,8 +19,6 @@ from spanwise.tools.callee import Callee, HandedOff, Paused
 from spanwise.tools.results import to_result, to_text
 from spanwise.tracing.run_spans import ToolSpan
 
-_JUST_PROPOSED = calls.Situation()
-
 
 async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
     """The results of the calls that were closed, by id. Those that wait stay open in the history."""
@@ -76,7 +74,7 @@ class _Turn:
         self.inherited = frozenset(run.record.progress[None].inherited)
         config = run.spec.config
         limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
-        self.places = None if limit is None else asyncio.Semaphore(limit)
+        self.slots = None if limit is None else asyncio.Semaphore(limit)
         self.handed_to = run.history.last_handoff()
 
     def hand_off(self, agent: str) -> str | CallFailure:
@@ -88,35 +86,35 @@ class _Turn:
 
 
 class _OpenCall:
+    """Takes one call from its recorded status to a result, or to waiting."""
+
     def __init__(self, run: Run, call: ToolUse, turn: _Turn) -> None:
         self._run, self._call, self._turn = run, call, turn
         self.id = call.tool_use_id
         self._tool = run.toolbox.by_name.get(call.name)
+        # A decision is only for a call that the caller has seen, and never for a new one with the same id.
         given = run.options.approvals.get(self.id) if call.call_status != "proposed" else None
         self._decision: Decision | None = None if given is None else to_decision(given)
         self._decided_by = getattr(self._decision, "by", None) or call.decided_by
-        self._edited = call.edited_arguments
+        self._edited_arguments = call.edited_arguments
         self.invocation = Invocation(run, call)
 
-    @property
-    def _arguments(self) -> str:
-        return self._edited or self._call.content
-
     async def settle(self) -> ToolResult | None:
-        if self._turn.places is None:
+        if self._turn.slots is None:
             return await self._settle()
-        async with self._turn.places:
+        async with self._turn.slots:
             return await self._settle()
 
     async def _settle(self) -> ToolResult | None:
-        if self._tool and (self._run.toolbox.has_rules or self._run.spec.config.tool_choice == "none"):
-            self._tool = self._tool if await self._may_use(self._tool) else None
+        if self._tool and not await self._may_use(self._tool):
+            # From here on it is treated like a name that the model made up.
+            self._tool = None
         try:
-            status = self._call.call_status or await self._upgrade()
+            status = self._call.call_status or await self._give_status()
             self._check_decision(status)
             step = calls.next_step(status, self._situation())
             if step == "ask the rule":
-                return await self._consider()
+                return await self._wait_or_run()
             return None if step == "keep waiting" else await self._finish(step)
         except _Refused as refused:
             refusal = ApprovalError(f"The decision on {self.id!r} was not carried out. {refused}")
@@ -128,21 +126,24 @@ class _OpenCall:
         run = self._run
         if run.spec.config.tool_choice == "none" and tool is not run.spec.output_tool:
             return False
-        return await is_enabled(tool, lambda: run.tool_context(self._call))
+        return tool.enabled is True or await is_enabled(tool, lambda: run.tool_context(self._call))
 
     def _situation(self) -> calls.Situation:
         same_run = self._turn.same_run and self._call.item_id not in self._turn.inherited
         if self._call.call_status == "proposed" and same_run:
-            return _JUST_PROPOSED
-        below = [call.tool_use_id for call in self._run.record.waiting(self.id)]
-        decided_below = any(call_id in self._run.options.approvals for call_id in below)
-        repeatable = bool(self._tool and self._tool.idempotent)
+            return calls.JUST_PROPOSED
+        waiting_below = [call.tool_use_id for call in self._run.record.waiting(self.id)]
         return calls.Situation(
-            self._decision, same_run, repeatable, bool(below), decided_below, self._run.record.is_idle(self.id)
+            decision=self._decision,
+            same_run=same_run,
+            repeatable=bool(self._tool and self._tool.idempotent),
+            waiting_below=bool(waiting_below),
+            decided_below=any(call_id in self._run.options.approvals for call_id in waiting_below),
+            idle_below=self._run.record.is_idle(self.id),
         )
 
-    async def _upgrade(self) -> CallStatus:
-        """Give a status to a row that has none. Only the approval rule can tell a pause from a crash there."""
+    async def _give_status(self) -> CallStatus:
+        """For a call that has no status. Only its approval rule can tell whether it paused or crashed."""
         run, call = self._run, self._call
         waits_for: WaitsFor | None = None
         if self.id not in run.record.histories and self._tool and self._tool.may_pause:
@@ -159,6 +160,7 @@ class _OpenCall:
         return "waiting" if waits_for else "running"
 
     def _check_decision(self, status: CallStatus) -> None:
+        """Raises _Refused if the decision does not fit the call. Otherwise takes any arguments that it gives."""
         decision = self._decision
         if decision is not None and status != "waiting":
             raise _Refused("The call does not wait for one. It may have run already.")
@@ -166,9 +168,10 @@ class _OpenCall:
             raise _Refused("The call waits for its result. Give Supply(result) or Deny().")
         if isinstance(decision, Approve) and decision.arguments is not None:
             try:
-                self._edited = to_text(dict(decision.arguments))
+                self._edited_arguments = to_text(dict(decision.arguments))
                 self._parse()
             except (ValueError, CallFailure) as problem:
+                # Callers tell invalid arguments from a hook's refusal by the cause's type.
                 raise _Refused(str(problem)) from ValueError(str(problem))
 
     def _require_tool(self) -> Callee:
@@ -184,7 +187,7 @@ class _OpenCall:
     def _parse(self) -> Any:
         """Afresh for each use, so that what a rule or a failed try does to the arguments goes no further."""
         try:
-            return self._require_tool().parse(self._arguments)
+            return self._require_tool().parse(self._edited_arguments or self._call.content)
         except ValueError as error:
             raise CallFailure("invalid_arguments", f"Invalid arguments: {error}") from None
 
@@ -192,8 +195,8 @@ class _OpenCall:
         tool = self._require_tool()
         return await tool.waits_for(self._parse(), self._run.tool_context(self._call)) if tool.may_pause else None
 
-    async def _consider(self) -> ToolResult | None:
-        """A call that has only been proposed waits, or runs."""
+    async def _wait_or_run(self) -> ToolResult | None:
+        """For a call that has only been proposed."""
         run = self._run
         try:
             waits_for = await self._ask_rule()
@@ -210,16 +213,17 @@ class _OpenCall:
         return None
 
     async def _ask_guards(self) -> None:
+        """Call the before_tool hooks. A refusal closes the call, unless that would use up or destroy a decision."""
         try:
-            await self._run.hooks.call("before_tool", self._as_run())
+            await self._run.hooks.call("before_tool", self._with_actual_arguments())
         except ToolError as refusal:
             if self._decision is not None or self._situation().waiting_below:
                 raise _Refused(f"A hook refused it: {refusal}") from refusal
             ran_before = self._call.call_status == "running"
             raise CallFailure("refused", calls.OUTCOME_UNKNOWN if ran_before else str(refusal)) from None
 
-    def _as_run(self) -> ToolUse:
-        return self._call.replace(content=self._edited) if self._edited else self._call
+    def _with_actual_arguments(self) -> ToolUse:
+        return self._call.replace(content=self._edited_arguments) if self._edited_arguments else self._call
 
     async def _finish(self, step: calls.Step, *, failed_with: Exception | None = None) -> ToolResult | None:
         """Get the call's result under its span, unless it has failed already. Let hooks edit it, and record it."""
@@ -227,7 +231,7 @@ class _OpenCall:
         run.span.link_to(call.paused_trace_id, call.span_id)
         with ToolSpan(run.span, call, tool.definition if tool else None, tool.kind if tool else "function") as span:
             if self._decision is not None:
-                span.decided(type(self._decision).__name__.lower(), self._decided_by, self._edited)
+                span.decided(type(self._decision).__name__.lower(), self._decided_by, self._edited_arguments)
             try:
                 value = await self._outcome(step, span) if failed_with is None else failed_with
             except _Refused as refused:
@@ -235,16 +239,7 @@ class _OpenCall:
                 raise
             except (Exception, SystemExit) as error:
                 value = error
-            if tool and isinstance(value, Exception) and not run.find_fatal(value) and any(run.record.waiting(self.id)):
-                # Closing this call would destroy the calls that wait in its sub-agent.
-                span.fail(value)
-                setback = AgentError(f"{call.name} failed with {type(value).__name__}. Its calls keep waiting.")
-                setback.__cause__ = value
-                run.record.fail_after_turn(setback)
-                return None
-            if isinstance(value, Paused):
-                span.paused()
-                run.history.move(self.id, "start", paused_trace_id=call.paused_trace_id or run.span.trace_id)
+            if self._stays_open(value, span):
                 return None
             handed_to = None
             if isinstance(value, HandedOff):
@@ -262,6 +257,22 @@ class _OpenCall:
         await run.commit()
         return result
 
+    def _stays_open(self, outcome: Any, span: ToolSpan) -> bool:
+        """A call stays open while calls wait in its sub-agent, even if that has failed. This records why."""
+        run, call = self._run, self._call
+        if isinstance(outcome, Paused):
+            span.paused()
+            run.history.move(self.id, "start", paused_trace_id=call.paused_trace_id or run.span.trace_id)
+            return True
+        has_failed = self._tool and isinstance(outcome, Exception) and not run.find_fatal(outcome)
+        if has_failed and any(run.record.waiting(self.id)):
+            span.fail(outcome)
+            setback = AgentError(f"{call.name} failed with {type(outcome).__name__}. Its calls keep waiting.")
+            setback.__cause__ = outcome
+            run.record.fail_after_turn(setback)
+            return True
+        return False
+
     async def _outcome(self, step: calls.Step, span: ToolSpan) -> Any:
         decision = self._decision
         if step == "close as interrupted":
@@ -277,8 +288,9 @@ class _OpenCall:
         return await self.invocation.run(self._require_tool(), arguments, self._parse, span)
 
     async def _record_running(self) -> None:
+        """Store that the call is running. If the run ends during that write, the call goes back to how it was."""
         run, before = self._run, self._call
-        run.history.move(self.id, "start", decided_by=self._decided_by, edited_arguments=self._edited)
+        run.history.move(self.id, "start", decided_by=self._decided_by, edited_arguments=self._edited_arguments)
         try:
             await run.commit()
             if self.invocation.cancelled:
@@ -293,12 +305,13 @@ class _OpenCall:
         run = self._run
         if not run.hooks.table["after_tool"]:
             return
-        # A replayed result has been through the hooks once already.
+        # A replayed result has the hooks' edits in it already, so they get a copy, and their edits are dropped.
         given = copy.deepcopy(result) if self.invocation.substituted else result
         ran = not result.is_error
         try:
-            await run.hooks.call("after_tool", self._as_run(), given)
+            await run.hooks.call("after_tool", self._with_actual_arguments(), given)
         except BaseException:
+            # The result must not get past a hook that may redact it, but the model must know that the tool ran.
             can_run_again = run.record.run_id and self._tool and self._tool.idempotent
             if ran and not can_run_again:
                 withheld = ToolResultText(self.id, calls.WITHHELD, is_error=True)

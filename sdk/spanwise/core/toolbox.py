@@ -23,9 +23,10 @@ class Toolbox:
         self._tools = [*spec.tools, *listed]
         self.definitions = [tool.definition for tool in self._tools]
         self.by_name = index_tools([*self._tools, spec.output_tool] if spec.output_tool else self._tools)
-        self.has_rules = any(tool.enabled is not True for tool in self._tools)
-        # An error for the model names only these. None until this process has made a request.
+        self.may_disable = any(tool.enabled is not True for tool in self._tools)
+        # The tools in the latest request. None until this run has made one.
         self.shown: Sequence[ToolDef] | None = None
+        # Each tool's parameters as JSON, since decoding that is the fastest deep copy.
         self._encoded: dict[str, bytes] = {}
 
     @classmethod

@@ -59,10 +59,10 @@ class _Session:
 
     def apply(self, spec: Spec, place: Place) -> Spec:
         # An agent that takes over goes on with the same recorded run.
-        player = place.first.marks[self] if place.first else _Player(self, spec, place.scope)
-        marks = {**spec.marks, self: player}
-        spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), marks=marks)
-        spec = replace(spec, state_of=player.state_of, waits=False)
+        player = place.first.override_data[self] if place.first else _Player(self, spec, place.scope)
+        override_data = {**spec.override_data, self: player}
+        spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), override_data=override_data)
+        spec = replace(spec, state_of=player.state_of, waits_between_retries=False)
         if self.live_tools:
             return spec
         # Opening a real toolset would need its server.
@@ -94,7 +94,7 @@ class _Player:
     def __init__(self, session: _Session, spec: Spec, scope: Scope | None) -> None:
         self._session, self.spec = session, spec
         # The player of the run that this one nests in, and the call that it runs under.
-        self._outer: _Player | None = scope.run.spec.marks.get(session) if scope else None
+        self._outer: _Player | None = scope.run.spec.override_data.get(session) if scope else None
         self._outer_call = scope.call if scope else None
         self._run: RecordedRun | None = None
         self.position = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from spanwise.threads import resolved
 from spanwise.tools.context import RunContext
-from spanwise.tools.options import check_flag_or_function
+from spanwise.tools.options import check_flag_or_function, closest
 from spanwise.tools.signature import Signature
 
 # What other SDKs call needs_approval.
@@ -19,15 +19,16 @@ class ArgumentRule:
     """A function tool's rule: it takes any of the tool's `arguments` by name, and optionally the context."""
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[str], owner: str) -> None:
-        self.function = function
+        self._function = function
         self._signature = signature = Signature(function, f"{owner}: needs_approval")
         named = [parameter.name for parameter in signature.visible]
         unclaimed = [name for name in arguments if name not in named]
         for parameter in signature.visible:
             if parameter.name in arguments:
                 continue
-            # A default may hold a value of the rule's own, as in `lambda amount, limit=limit: ...`.
-            is_misspelt = _is_near(parameter.name, unclaimed, 0.8)
+            # A parameter with a default may be the rule's own, as in `lambda amount, limit=limit: ...`. It is refused
+            # only if it looks like a misspelt argument, or might be a context.
+            is_misspelt = closest(parameter.name, unclaimed, 0.8) is not None
             if parameter.default is parameter.empty or is_misspelt or parameter.name in signature.unresolved:
                 raise TypeError(
                     f"{owner}: needs_approval asks for {parameter.name}. "
@@ -38,7 +39,7 @@ class ArgumentRule:
 
     async def applies(self, arguments: Mapping[str, Any], context: RunContext[Any]) -> bool:
         keywords = {name: arguments[name] for name in self._names} | self._signature.context_keywords(context)
-        return bool(await resolved(self.function(**keywords)))
+        return bool(await resolved(self._function(**keywords)))
 
 
 def check_toolset_rule(owner: str, rule: Any) -> None:
@@ -52,7 +53,8 @@ def check_toolset_rule(owner: str, rule: Any) -> None:
         return
     except TypeError:
         given = []
-    if not given or "ctx" in given or given[1:] == ["name"]:
+    is_swapped = given[1:] == ["name"]
+    if not given or "ctx" in given or is_swapped:
         raise TypeError(f"{owner}: needs_approval must take a tool's name and its arguments, in that order.")
 
 
@@ -72,10 +74,4 @@ def check_toolset(toolset: object) -> None:
 def _resembles_needs_approval(name: str) -> bool:
     if name == "needs_approval" or name.startswith("_"):
         return False
-    return bool(_SYNONYMS.fullmatch(name)) or _is_near(name.lower(), ["needs_approval"], 0.85)
-
-
-def _is_near(name: str, known: Sequence[str], similarity: float) -> bool:
-    import difflib  # Most programs never get here, so it stays out of their start-up.
-
-    return bool(difflib.get_close_matches(name, known, cutoff=similarity))
+    return bool(_SYNONYMS.fullmatch(name) or closest(name.lower(), ["needs_approval"], 0.85))

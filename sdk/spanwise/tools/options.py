@@ -1,12 +1,20 @@
 """Checks of the options that tools and toolsets share."""
 
+import difflib
 import inspect
+from collections.abc import Sequence
 
 
 def require(is_valid: bool, owner: str, option: str, expected: str, value: object) -> None:
     """Names only the type of a wrong value, since the value may be a secret."""
     if not is_valid:
         raise TypeError(f"{owner}: {option} must be {expected}; this {type(value).__name__} is not.")
+
+
+def closest(name: str, known: Sequence[str], similarity: float) -> str | None:
+    """The known name that this one may be a misspelling of. `similarity` is the least that counts, from 0 to 1."""
+    matches = difflib.get_close_matches(name, known, n=1, cutoff=similarity)
+    return matches[0] if matches else None
 
 
 def check_timeout(owner: str, timeout: object) -> None:

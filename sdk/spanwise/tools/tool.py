@@ -78,13 +78,20 @@ class Tool(Callee[Needs], Generic[Needs, Parameters, Returned]):
         self._schema, summary = tool_schema(self._signature, parameters, docstring_of(execute))
         self.definition = ToolDef(name, summary if description is None else description, self._schema.json_schema)
 
-        check_flag_or_function(owner, "needs_approval", needs_approval)
         self.needs_approval = needs_approval
-        self._rule = self._read_rule(needs_approval) if callable(needs_approval) else None
 
-    def _read_rule(self, function: Callable[..., Any]) -> ArgumentRule:
+    @property
+    def needs_approval(self) -> NeedsApproval:
+        """The flag or the rule. One that you assign is checked like one that is passed in."""
+        return self._needs_approval
+
+    @needs_approval.setter
+    def needs_approval(self, rule: NeedsApproval) -> None:
+        owner = self._signature.owner
+        check_flag_or_function(owner, "needs_approval", rule)
         names = [self._value_name] if self._value_name else [one.name for one in self._signature.visible]
-        return ArgumentRule(function, names, self._signature.owner)
+        self._rule = ArgumentRule(rule, names, owner) if callable(rule) else None
+        self._needs_approval = rule
 
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
         """The plain function, for tests and other code."""
@@ -110,11 +117,8 @@ class Tool(Callee[Needs], Generic[Needs, Parameters, Returned]):
 
     async def waits_for(self, parsed: Any, context: RunContext[Any]) -> WaitsFor | None:
         """Whether this call must wait for a decision. The rule may change `parsed`, so do not run the tool on it."""
-        if not callable(self.needs_approval):
-            return "approval" if self.needs_approval else None
-        # The attribute may have been set since the tool was made.
-        if self._rule is None or self._rule.function is not self.needs_approval:
-            self._rule = self._read_rule(self.needs_approval)
+        if self._rule is None:
+            return "approval" if self._needs_approval else None
         return "approval" if await self._rule.applies(self._by_name(parsed), context) else None
 
 
