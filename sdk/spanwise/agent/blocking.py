@@ -16,9 +16,9 @@ _MAX_IDLE = 32
 
 _LoopFactory = Callable[[], asyncio.AbstractEventLoop]
 
-# By what made them: a loop from before gevent patched the process would block every greenlet.
+# Kept apart by their factory, since a loop from before gevent patched the process would block every greenlet.
 _idle: dict[_LoopFactory, list[asyncio.Runner]] = {}
-# Closing a loop that was inherited from a parent process would unregister the parent's sockets.
+# A forked child keeps its parent's loops here, unused. Closing one would unregister the parent's sockets.
 _inherited: list[asyncio.Runner] = []
 
 
@@ -40,6 +40,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
 
 
 def _run_beside_loop(coroutine: Coroutine[Any, Any, _Result], context: contextvars.Context) -> _Result:
+    """A thread can run only one loop, so this one runs in another thread. Ctrl-C cancels it."""
     tasks: list[asyncio.Task[Any]] = []
     with ThreadPoolExecutor(1) as thread:
         try:
@@ -56,15 +57,18 @@ def _run(
     tasks: list[asyncio.Task[Any]],
     new_loop: _LoopFactory = asyncio.new_event_loop,
 ) -> _Result:
+    """Run it on an idle loop, or on a new one. Its task is added to `tasks`, so that another thread can cancel it."""
+    results: list[_Result] = []
+
     async def main() -> None:
-        tasks.extend(filter(None, [asyncio.current_task()]))
+        if task := asyncio.current_task():
+            tasks.append(task)
         # The loop stood still while it was idle. Let it notice connections that were closed meanwhile.
         for _ in range(3):
             await asyncio.sleep(0)
-        # Not the task's result, which the runner's signal handling would turn into text.
+        # Not returned: the runner's signal handling takes the task's repr, which is slow for a large result.
         results.append(await coroutine)
 
-    results: list[_Result] = []
     idle = _idle.setdefault(new_loop, [])
     try:
         runner = idle.pop()

@@ -16,8 +16,5 @@ class HandoffTool(Callee):
         summary = f"Hand the conversation to {target}, who then answers the user. {description or ''}".strip()
         self.definition = ToolDef(f"transfer_to_{target}", summary, {"type": "object", "properties": {}})
 
-    async def waits_for(self, parsed: Any, context: RunContext[Any]) -> None:
-        return None
-
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> HandedOff:
         return HandedOff(self._target)

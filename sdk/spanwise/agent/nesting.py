@@ -24,10 +24,11 @@ def sub_agent_tool(agent: Any, make_spec: Callable[[Scope], Spec], **options: An
         scope = current_scope.get()
         if scope is None or scope.call is None:
             raise TypeError(f"Only an agent can call the tool {tool.name}. Call the sub-agent's run method instead.")
-        goes_on = ctx.tool_use_id in scope.run.record.histories
-        if not goes_on and not input.strip():
+        is_resumed = ctx.tool_use_id in scope.run.record.histories
+        if not is_resumed and not input.strip():
             raise ToolError("The input is empty. Say what the agent should do.")
-        chosen = Options(deps=ctx.deps, approvals=scope.run.options.approvals if goes_on else {})
+        # A sub-agent that is resumed has its rows in the record, and ignores the input.
+        chosen = Options(deps=ctx.deps, approvals=scope.run.options.approvals if is_resumed else {})
         result = await execute(Run(make_spec(scope), chosen, [InputText(input)], key=ctx.tool_use_id))
         if result.finish_reason == "approval":
             return Paused()

@@ -11,8 +11,6 @@ from spanwise.items import InputText, Item, encodable, to_items
 from spanwise.models import Model, resolve_model
 
 Input = str | Sequence[Item | Mapping[str, Any]]
-
-
 Models = str | Model | Sequence[str | Model]
 
 
@@ -67,5 +65,8 @@ def read_options(deps: Any, options: RunOptions) -> Options:
         require_count("max_turns", given["max_turns"])
     given["approvals"] = dict(given.get("approvals", {}))
     for decision in given["approvals"].values():
-        to_decision(decision)
-    return Options(deps, **{name: value for name, value in given.items() if name not in ("model", "config")})
+        to_decision(decision)  # Only to check it. Hooks see the decisions as they were given.
+    # These two go into the run's Spec instead.
+    given.pop("model", None)
+    given.pop("config", None)
+    return Options(deps, **given)

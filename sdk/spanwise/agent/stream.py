@@ -30,7 +30,7 @@ class _Producer:
             _running.discard(task)
             channel.close()
             if not task.cancelled():
-                task.exception()
+                task.exception()  # Or asyncio would log it, if the consumer has left.
 
         self.task.add_done_callback(finished)
 
@@ -75,9 +75,10 @@ class _Producer:
 
 
 class _Reader:
-    """`async for` drops its iterator on break, return or error, and that is the only sign of leaving it gives."""
+    """Stops the run when it is freed. That is the only way to learn that an `async for` has been left early."""
 
     def __init__(self, stream: "RunStream[Any]", producer: _Producer) -> None:
+        # Keeps the stream alive, since freeing it stops the run.
         self._stream = stream
         self._producer = producer
 

@@ -48,17 +48,17 @@ def check_works_without_deps(agent_name: str, deps_type: Any) -> None:
         raise TypeError(f"{agent_name} needs deps=, of the type {getattr(deps_type, '__name__', deps_type)}.")
 
 
-def check_deps(agent_name: str, deps_type: Any, user: str, wanted: Any) -> None:
+def check_deps(agent_name: str, deps_type: Any, wanted_by: str, wanted: Any) -> None:
     """A type checker cannot see the deps of a bare function, so classes that plainly differ are refused here."""
     given_class, wanted_class = get_origin(deps_type) or deps_type, get_origin(wanted) or wanted
     if _is_plain_class(given_class) and _is_plain_class(wanted_class) and not issubclass(given_class, wanted_class):
         raise TypeError(
-            f"{user} wants deps of the type {wanted_class.__name__}, but {agent_name} has {given_class.__name__}."
+            f"{wanted_by} wants deps of the type {wanted_class.__name__}, but {agent_name} has {given_class.__name__}."
         )
 
 
 def _is_plain_class(candidate: Any) -> bool:
-    """Not Any, a union, a protocol or a TypedDict, whose members `issubclass` cannot tell."""
+    """Whether `issubclass` can judge it. It cannot judge Any, a union, a protocol or a TypedDict."""
     if not isinstance(candidate, type) or candidate.__module__ in ("typing", "types"):
         return False
     return not getattr(candidate, "_is_protocol", False) and not hasattr(candidate, "__required_keys__")

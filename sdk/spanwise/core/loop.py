@@ -94,7 +94,8 @@ async def _act_on_response(run: Run, *, same_run: bool) -> Answer | None:
         answer = await answers.validated(run, answer)
     if answer is None:
         progress.step = "turn"
-        await follow_handoff(run)
+        if run.history.has_handoff:
+            await follow_handoff(run)
     return answer
 
 

@@ -30,9 +30,9 @@ _INSTRUCTIONS = (
 
 
 @dataclass
-class _Progress:
-    # Reported tokens over estimated tokens, from the last request.
-    correction: float = 0
+class _RunState:
+    # How many more tokens the provider counted in the last request than we estimated.
+    correction: int = 0
     last_estimate: int = 0
     failed: bool = False
 
@@ -56,46 +56,47 @@ class Compactor(Middleware):
         self.model = None if model is None else resolve_model(model)
 
     async def before_model(self, ctx: Context, messages: list[Item], tools: list[ToolDef]) -> None:
-        progress: _Progress = ctx.state.setdefault(self, _Progress())
-        progress.last_estimate = _estimate(messages)
+        state: _RunState = ctx.state.setdefault(self, _RunState())
+        state.last_estimate = _estimate(messages)
         threshold = self.threshold_tokens or self.ratio * ((await ctx.model_info()).context_window or 0)
-        if not threshold or progress.failed or progress.last_estimate + progress.correction <= threshold:
+        if not threshold or state.failed or state.last_estimate + state.correction <= threshold:
             return
         # Stays set if this raises, so that later turns do not each pay for the same failure.
-        progress.failed = True
+        state.failed = True
         # The loop builds the request anew when it finds a new summary.
         if await self._compact(ctx, self.keep_recent, only_if_worthwhile=True):
-            progress.correction = 0
-        progress.failed = False
+            state.correction = 0
+        state.failed = False
 
     def after_model(self, ctx: Context, response: ModelResponse) -> None:
-        if response.usage.input_tokens and (progress := ctx.state.get(self)):
-            progress.correction = response.usage.input_tokens - progress.last_estimate
+        if response.usage.input_tokens and (state := ctx.state.get(self)):
+            state.correction = response.usage.input_tokens - state.last_estimate
 
     async def on_model_error(self, ctx: Context, error: ModelFailure) -> bool:
         if error.kind != "context_overflow":
             return False
-        # If the recent items are all there is, it is they that do not fit.
+        # Keep fewer recent items if there is nothing older to summarise.
         for keep in (self.keep_recent, 1, 0):
             if await self._compact(ctx, keep):
-                ctx.state[self] = _Progress()
+                ctx.state[self] = _RunState()
                 return True
         return False
 
     async def _compact(self, ctx: Context, keep: int, *, only_if_worthwhile: bool = False) -> bool:
-        seen = ctx.history[visible_from(ctx.history) :]
+        visible = ctx.history[visible_from(ctx.history) :]
         # A call that still waits will get a result, which must not land before the summary.
-        first_open = next((at for at, item in enumerate(seen) if _is_open(item)), len(seen))
-        cut = _cut_point(seen, max(keep, len(seen) - first_open))
-        old = seen[:cut]
+        first_open = next((at for at, item in enumerate(visible) if _is_open(item)), len(visible))
+        cut = _cut_point(visible, max(keep, len(visible) - first_open))
+        old = visible[:cut]
         if all(isinstance(item, ContextSummary) for item in old):
             return False
         # When the recent items alone pass the threshold, a summary on every turn would gain nothing.
-        if only_if_worthwhile and isinstance(old[0], ContextSummary) and _estimate(old[1:]) < _estimate(seen[cut:]):
+        has_summary = isinstance(old[0], ContextSummary)
+        if only_if_worthwhile and has_summary and _estimate(old[1:]) < _estimate(visible[cut:]):
             return False
         text = "\n\n".join(map(_render, await ctx.edited(old, skip=self)))
         summary = ContextSummary(await self._summarise(ctx, "", text, _MAX_HALVINGS))
-        ctx.history.insert(len(ctx.history) - len(seen) + cut, summary)
+        ctx.history.insert(len(ctx.history) - len(visible) + cut, summary)
         return True
 
     async def _summarise(self, ctx: Context, so_far: str, text: str, halvings: int) -> str:
@@ -127,13 +128,12 @@ def _estimate(items: Sequence[Item]) -> int:
 def _cut_point(items: Sequence[Item], keep: int) -> int:
     """The latest place that keeps `keep` items, and splits neither a message nor a turn from its results."""
     for cut in range(len(items) - keep, 0, -1):
-        before, after = items[cut - 1], items[cut] if cut < len(items) else None
+        before = items[cut - 1]
+        after = items[cut] if cut < len(items) else None
         # A message that has not been answered yet is never summarised.
         splits_input = isinstance(before, InputItem) and (after is None or isinstance(after, InputItem))
-        splits_turn = isinstance(after, ResultItem) or (
-            isinstance(before, OutputItem) and isinstance(after, OutputItem)
-        )
-        if not splits_input and not splits_turn:
+        splits_response = isinstance(before, OutputItem) and isinstance(after, OutputItem)
+        if not (splits_input or splits_response or isinstance(after, ResultItem)):
             return cut
     return 0
 

@@ -32,8 +32,9 @@ class _Open:
     unsaved_owner: str | None
     unsaved_input: str | None
     refusals: int
-    # Whether the index of waiting conversations may need mending when the run ends, and whether this run is in it.
+    # If so, it may be in the index of waiting conversations from an earlier run.
     had_open_calls: bool
+    # Whether this run has added it to that index.
     is_indexed: bool = False
     has_written: bool = False
 
@@ -111,7 +112,7 @@ class Conversation(Middleware):
         async with self.store.lock(key := self.key(conversation_id), self.wait):
             await self.store.delete(key)
             for beside in await self.store.list_keys(f"{key}."):
-                # Whoever is changing it would write it again.
+                # Wait for anyone who is changing it, or they would write it again.
                 async with self.store.lock(beside, self.wait):
                     await self.store.delete(beside)
             await self.store.delete(self._index_key(_name(conversation_id)))
@@ -119,10 +120,10 @@ class Conversation(Middleware):
     async def before_agent(self, ctx: Context) -> None:
         if ctx.conversation_id is None:
             return
-        key, lease = self.key(ctx.conversation_id), AsyncExitStack()
-        ctx.state[self, "lease"] = lease
+        key = self.key(ctx.conversation_id)
+        lock = ctx.state[self, "lock"] = AsyncExitStack()
         try:
-            await lease.enter_async_context(self.store.lock(key, self.wait))
+            await lock.enter_async_context(self.store.lock(key, self.wait))
         except TimeoutError:
             raise ConversationBusyError("Another run is using this conversation. Try again when it ends.") from None
         log, writer = await self._open(key)
@@ -131,20 +132,25 @@ class Conversation(Middleware):
             ctx.owner = owner
         has_open_calls = any(isinstance(item, ToolUse) and item.call_status != "done" for item in stored)
         if ctx.run_id is None and not given and (ctx.approvals or not has_open_calls):
-            # Whoever decides a call, or asks to go on, need not know the id of the run that was waiting for that.
+            # With no message and no run_id, the caller means the durable run that is paused or unfinished, if any.
             ctx.run_id = current_run(log)
         new = new_part(stored, given)
         progress = earlier_attempt(log, ctx.run_id, trailing_inputs(new)) if ctx.run_id else None
         if progress is not None:
-            # It has all of its input already, unless it took its message back.
+            # The earlier attempt stored the input, unless it failed before any answer and removed its message.
             new = trailing_inputs(new) if progress[None].began_after is None else ()
         counters = progress or {None: Progress()}
         counters[None].refusals = log.refusals
         ctx.restore(stored, counters, used_call_ids=log.waited)
         ctx.history.extend(new)
-        unsaved_owner = owner if log.owner is None else None
-        unsaved_input = None if progress else input_digest(new)
-        ctx.state[self] = _Open(ctx.conversation_id, writer, unsaved_owner, unsaved_input, log.refusals, has_open_calls)
+        ctx.state[self] = _Open(
+            ctx.conversation_id,
+            writer,
+            unsaved_owner=owner if log.owner is None else None,
+            unsaved_input=None if progress else input_digest(new),
+            refusals=log.refusals,
+            had_open_calls=has_open_calls,
+        )
 
     async def on_commit(self, ctx: Context, commit: Commit) -> None:
         opened: _Open | None = ctx.state.get(self)
@@ -159,19 +165,24 @@ class Conversation(Middleware):
         if line == Line(VERSION):
             return
         if not opened.is_indexed and any(_waits(item) for _, change in commit.changes for item in change.added):
-            # Before the log says so: a stale entry costs `pending` one read, but a missing one hides a call.
+            # Index it before writing the log. After a crash between the two, a stale entry only costs `pending` a
+            # read, where a missing one would hide the call.
             await self.store.write(self._index_key(_name(opened.id)), opened.id)
             opened.is_indexed = True
         await opened.writer.append(line)
-        opened.unsaved_owner, opened.unsaved_input, opened.refusals, opened.has_written = None, None, refusals, True
+        opened.unsaved_owner = opened.unsaved_input = None
+        opened.refusals, opened.has_written = refusals, True
 
     async def after_agent(self, ctx: Context, result: RunResult[Any]) -> None:
-        opened: _Open | None = ctx.state.get(self)
-        async with ctx.state.get((self, "lease")) or AsyncExitStack():
-            if opened is None or not (opened.has_written and opened.writer.is_sound):
+        lock: AsyncExitStack | None = ctx.state.get((self, "lock"))
+        if lock is None:
+            return
+        async with lock:  # Leaving this block releases it.
+            opened: _Open | None = ctx.state.get(self)
+            if opened is None or not (opened.has_written and opened.writer.last_write_succeeded):
                 return
             if opened.had_open_calls or opened.is_indexed:
-                # Written even if it should be there, in case the store has rolled back.
+                # The index entry is written even if it should be there, in case the store has rolled back.
                 key = self._index_key(_name(opened.id))
                 await (self.store.write(key, opened.id) if ctx.pending else self.store.delete(key))
 
@@ -215,7 +226,7 @@ class Conversation(Middleware):
 
 
 def _name(conversation_id: str) -> str:
-    # Lower case only, since some file systems would take two other ids for one.
+    # Only a lower-case id is used as it is, since some file systems ignore case.
     return conversation_id if re.fullmatch(r"[a-z0-9_-]{1,100}", conversation_id) else digest(conversation_id)
 
 

@@ -66,7 +66,8 @@ class Log:
     @classmethod
     def parse(cls, key: str, text: str) -> "Log":
         lines = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        log, version_1 = cls(key, f"{text}\n" if lines[-1] else text), conversation_log_v1.Reader(key)
+        log = cls(key, f"{text}\n" if lines[-1] else text)
+        version_1 = conversation_log_v1.Reader(key)
         for number, source in enumerate(lines, 1):
             if not source.strip():
                 continue
@@ -80,10 +81,10 @@ class Log:
                 else:
                     version_1.apply(source)
             except ValueError as error:
-                is_json = not isinstance(error, msgspec.DecodeError) or isinstance(error, msgspec.ValidationError)
-                if is_json or number < len(lines):
+                is_bad_json = isinstance(error, msgspec.DecodeError) and not isinstance(error, msgspec.ValidationError)
+                if not (is_bad_json and number == len(lines)):
                     raise ValueError(f"Line {number} of {key} cannot be read: {error}") from None
-                # A crash cut this line short, so nothing was done on the strength of it.
+                # A crash cut the last line short. Its commit never returned, so no tool ran after it.
                 log.text = text[: -len(source)]
         log._take_rows(version_1)
         return log

@@ -37,8 +37,8 @@ class Reader:
             # Once a call is answered or gone, its id may come back as a new call's.
             self._used_approvals &= self._ids("tool_use") - self._ids("tool_result")
 
-    def _ids(self, type_start: str) -> set[str]:
-        return {row["tool_use_id"] for row in self._rows if row["type"].startswith(type_start)}
+    def _ids(self, type_prefix: str) -> set[str]:
+        return {row["tool_use_id"] for row in self._rows if row["type"].startswith(type_prefix)}
 
     def take_rows(self) -> list[Row]:
         """The rows so far, upgraded in the same way each time that the log is read."""

@@ -28,21 +28,22 @@ class Update:
 
 async def follow(store: Store, key: str, interval: float) -> AsyncIterator[Update]:
     seen: set[str] = set()
-    log, size, ending = None, 0, b""
+    log, size, overlap = None, 0, b""
     while True:
-        data = await read_from(store, key, size - len(ending))
+        data = await read_from(store, key, size - len(overlap))
         # A line that is still being written is left for the next time.
         whole = data[: data.rfind(b"\n") + 1]
-        if not whole.startswith(ending):
-            log, size, ending = None, 0, b""
+        if not whole.startswith(overlap):
+            # What we read before is gone, so start again.
+            log, size, overlap = None, 0, b""
             continue
-        added = whole[len(ending) :]
+        added = whole[len(overlap) :]
         if log is None:
             log = Log.parse(key, added.decode(errors="replace"))
             items, run_ids = log.items(), list(log.runs)
         else:
             items, run_ids = _read_on(log, added)
-        size, ending = size + len(added), whole[-_OVERLAP:]
+        size, overlap = size + len(added), whole[-_OVERLAP:]
         new = [item for item in items if item.item_id not in seen]
         seen.update(item.item_id for item in new)
         yield Update(new, {run_id: log.runs[run_id].progress()[None] for run_id in run_ids})

@@ -20,16 +20,15 @@ class LogWriter:
         self._in_doubt: list[str] = []
 
     @property
-    def is_sound(self) -> bool:
-        """Whether the last write succeeded."""
+    def last_write_succeeded(self) -> bool:
         return not self._in_doubt
 
     async def append(self, line: Line) -> None:
         encoded = msgspec.json.encode(line) + b"\n"
-        text, was_sound = encoded.decode(), self.is_sound
+        text, knows_size = encoded.decode(), self.last_write_succeeded
         self._in_doubt.append(text)
         try:
-            if not (was_sound and await extend(self._store, self._key, text, self._size)):
+            if not (knows_size and await extend(self._store, self._key, text, self._size)):
                 await self._write_whole(text)
         except LockLostError as error:
             raise ConversationBusyError(_OVERTAKEN) from error
@@ -38,7 +37,10 @@ class LogWriter:
         self._in_doubt.clear()
 
     async def _write_whole(self, text: str) -> None:
-        """After a rollback, an eviction or a failed write, the store has only a beginning of what we sent it."""
+        """For a store that has only the start of what we sent, after a rollback, an eviction or a failed write.
+
+        If it has anything else, another run wrote that.
+        """
         known = "".join(self._parts)
         # A write that broke off may have cut a character in two.
         stored = (await self._store.read(self._key) or "").removesuffix("\ufffd")

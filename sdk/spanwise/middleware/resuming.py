@@ -15,7 +15,7 @@ def new_part(stored: Sequence[Item], given: Sequence[Item]) -> Sequence[Item]:
     """What an input adds. One that repeats the stored history, as an error's does, adds only what follows that."""
     stored_own, given_own = ([item for item in items if not item.parent_call_id] for items in (stored, given))
     stored_ids = {item.item_id for item in stored_own}
-    # Not judged by a message alone, since a program may send one message object twice.
+    # A known user's message does not make it a repeat, since a program may send one message object twice.
     if any(item.item_id in stored_ids and not isinstance(item, InputItem) for item in given_own):
         last_known = max(position for position, item in enumerate(given_own) if item.item_id in stored_ids)
         rest = given_own[last_known + 1 :]
@@ -23,11 +23,12 @@ def new_part(stored: Sequence[Item], given: Sequence[Item]) -> Sequence[Item]:
         rest = given_own[len(stored_own) :]
     else:
         return given
-    # An error's history closes the calls that were in progress. The record knows better what became of them.
+    # An error's history has made-up results for the calls that were in progress. Drop them, so the calls can go on.
     stored_calls = (item for item in stored_own if isinstance(item, ToolUse))
     in_progress = {call.tool_use_id for call in stored_calls if call.call_status in ("proposed", "running")}
-    stored_agents = {item.parent_call_id for item in stored}
     rest = [item for item in rest if not (isinstance(item, ResultItem) and item.tool_use_id in in_progress)]
+    # Add the rows of any paused sub-agent that the store does not have.
+    stored_agents = {item.parent_call_id for item in stored}
     return rest + [row for row in given if row.parent_call_id not in stored_agents]
 
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile, zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from spanwise.items import FileItem, Item, ToolDef, parse_object, to_row, wire_name
@@ -22,7 +22,10 @@ def _pretty(value: Any) -> str:
 
 
 def _diff(what: str, recorded: str, sent: str) -> str:
-    shared = sum(takewhile(bool, map(str.__eq__, recorded, sent)))
+    """A diff of the stretch around the first difference."""
+    pairs = enumerate(zip_longest(recorded, sent))
+    shared = next((position for position, (old, new) in pairs if old != new), len(recorded))
+    # Begin at a line's start 200 to 300 characters earlier, if there is one.
     start = max(recorded.rfind("\n", 0, max(shared - 200, 0)) + 1, shared - 300, 0)
     before, after = [text[start : shared + 2000].split("\n") for text in (recorded, sent)]
     lines = difflib.unified_diff(before, after, "recorded", "now", lineterm="", n=1)
@@ -54,16 +57,16 @@ def _only_adds_words(recorded: Any, sent: Any) -> bool:
 class Comparer:
     redact: Redact | None
     # Another SDK words its schemas and errors in its own way, and may not record reasoning.
-    foreign: bool
-    # A fixture of version 1 was recorded when a model got less of a docstring, and of a sub-agent's failure.
-    shorter_descriptions: bool
+    from_other_sdk: bool
+    # When those were recorded, a model got less of a tool's docstring, and less about a sub-agent's failure.
+    is_version_1: bool
 
     def _describe(self, row: Row) -> str:
         content = row.get("content") or ""
         if row["type"] == "tool_use":
             arguments = parse_object(content or "{}")
             return f"tool_use {wire_name(row['name'])}\n{content if arguments is None else _pretty(arguments)}"
-        if self.foreign:
+        if self.from_other_sdk:
             parsed = parse_object(content)
             return f"{row['type']}\n{content.strip() if parsed is None else _pretty(parsed)}"
         label = " ".join(filter(None, (row["type"], row.get("kind"), row.get("is_error") and "(error)")))
@@ -80,7 +83,7 @@ class Comparer:
 
     def messages(self, recorded: Sequence[Row], sent: Sequence[Item], matched: set[tuple[int, Item]]) -> str | None:
         """`matched` remembers equal pairs, so that each turn compares only what is new."""
-        if self.foreign:
+        if self.from_other_sdk:
             recorded = [row for row in recorded if row["type"] != "output_reasoning"]
             sent = [item for item in sent if item.type != "output_reasoning"]
         for number, (row, item) in enumerate(zip_longest(recorded, sent), 1):
@@ -88,9 +91,9 @@ class Comparer:
                 continue
             expected = self._describe(row) if row else "(no message)"
             actual = self._as_recorded(item, self.redact) if item else "(no message)"
-            if self.shorter_descriptions and getattr(item, "crashed", None) and actual.startswith(expected):
+            if self.is_version_1 and getattr(item, "crashed", None) and actual.startswith(expected):
                 continue
-            # What came from the recording is redacted already.
+            # An item that was replayed from the recording is redacted already, so it may match as it is.
             if actual != expected and not (item and self._as_recorded(item, None) == expected):
                 return _diff(f"message {number} differs", expected, actual)
             matched.add((id(row), item))
@@ -98,21 +101,23 @@ class Comparer:
 
     def instructions(self, recorded: str | None, sent: str | None) -> str | None:
         expected, actual = recorded or "", redact_text(sent or "", self.redact)
-        if expected == actual or (self.foreign and (recorded is None or expected.strip() == actual.strip())):
+        if expected == actual or (self.from_other_sdk and (recorded is None or expected.strip() == actual.strip())):
             return None
         return _diff("the instructions differ", expected, actual)
 
     def tools(self, recorded: Sequence[Row] | None, sent: Sequence[ToolDef], *, names_only: bool) -> str | None:
-        if self.foreign and recorded is None:
+        if self.from_other_sdk and recorded is None:
             return None
         expected: dict[str, Any] = {
             row["name"]: [row.get("description") or "", row.get("parameters")] for row in recorded or ()
         }
         if sorted(map(wire_name, expected)) != sorted(wire_name(tool.name) for tool in sent):
             return _diff("the tools differ", "\n".join(sorted(expected)), "\n".join(sorted(tool.name for tool in sent)))
-        for tool in () if self.foreign or names_only else sent:
+        if self.from_other_sdk or names_only:
+            return None
+        for tool in sent:
             actual = [redact_text(tool.description, self.redact), redact_values(tool.parameters, self.redact)]
-            if self.shorter_descriptions and _only_adds_words(expected.get(tool.name), actual):
+            if self.is_version_1 and _only_adds_words(expected.get(tool.name), actual):
                 continue
             if expected.get(tool.name) not in (actual, [tool.description, tool.parameters]):
                 return _diff(

@@ -13,15 +13,16 @@ from spanwise.agent.override import Place, overriding
 from spanwise.core.refusals import REFUSALS
 from spanwise.core.run import Scope
 from spanwise.core.spec import Spec
+from spanwise.core.toolbox import Toolbox
 from spanwise.errors import FailureKind, ModelFailure, ScriptError, ToolError
 from spanwise.items import File, ToolDef, ToolUse, to_items, wire_name
 from spanwise.models import Model, ModelInfo, ModelOutputEvent, ModelRequest, ModelResponse, Prices
 from spanwise.models.health import Health, ModelState
 from spanwise.testing.compare import RECORDED_FILE, Comparer
-from spanwise.testing.fixture import Fixture, RecordedCall, RecordedRun, RecordedTool, Row, read_fixture
+from spanwise.testing.fixture import Fixture, RecordedCall, RecordedError, RecordedRun, RecordedTool, Row, read_fixture
 from spanwise.testing.scripted import stream_items
 from spanwise.tools import ModelOutput, RunContext
-from spanwise.tools.callee import Callee, index_tools
+from spanwise.tools.callee import Callee
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def replay(
     if tools not in ("recorded", "live"):
         raise ValueError('tools must be "recorded" or "live".')
     fixture = read_fixture(path)
-    comparer = Comparer(redact, fixture.source != "spanwise", shorter_descriptions=fixture.version == 1)
+    comparer = Comparer(redact, from_other_sdk=fixture.source != "spanwise", is_version_1=fixture.version == 1)
     session = _Session(fixture, comparer, lenient, tools == "live")
     with overriding(session.apply):
         yield
@@ -53,6 +54,7 @@ class _Session:
     comparer: Comparer
     lenient: bool
     live_tools: bool
+    # By the id() of the recorded run that each one plays.
     players: dict[int, "_Player"] = field(default_factory=dict)
     first_error: ScriptError | None = None
     lock: threading.RLock = field(default_factory=threading.RLock)
@@ -60,9 +62,13 @@ class _Session:
     def apply(self, spec: Spec, place: Place) -> Spec:
         # An agent that takes over goes on with the same recorded run.
         player = place.first.override_data[self] if place.first else _Player(self, spec, place.scope)
-        override_data = {**spec.override_data, self: player}
-        spec = replace(spec, substitute_model=lambda model: _StandIn(player, model), override_data=override_data)
-        spec = replace(spec, state_of=player.state_of, waits_between_retries=False)
+        spec = replace(
+            spec,
+            substitute_model=lambda model: _StandIn(player, model),
+            state_of=player.state_of,
+            waits_between_retries=False,
+            override_data={**spec.override_data, self: player},
+        )
         if self.live_tools:
             return spec
         # Opening a real toolset would need its server.
@@ -120,6 +126,7 @@ class _Player:
         return [run for run in runs if run.agent == self.spec.name and id(run) not in self._session.players]
 
     def _bind(self, fits: Callable[[RecordedRun], bool]) -> RecordedRun:
+        """This player's recorded run. The first time, it takes one that fits, or else any, to report a difference."""
         with self._session.lock:
             if self._run is None:
                 candidates = self.candidates()
@@ -150,7 +157,8 @@ class _Player:
         if difference := self._difference(call, request):
             self._session.fail(f"{where}: {difference}")
         self.position += 1
-        self._turn += call.response is not None and call.reason not in ("compaction", "middleware")
+        if call.response is not None and call.reason not in ("compaction", "middleware"):
+            self._turn += 1
         self._transcript = (
             self._transcript[: call.kept] + call.messages + (call.response.items if call.response else [])
         )
@@ -167,27 +175,26 @@ class _Player:
     def is_finished(self) -> bool:
         return self._run is not None and self.position >= len(self._run.calls)
 
+    def _upcoming_calls(self) -> list[RecordedCall]:
+        """The next model call of each recorded run that this one could be."""
+        return [run.calls[self.position] for run in self.candidates() if self.position < len(run.calls)]
+
     def skipped_next(self) -> list[str]:
-        return next(
-            (run.calls[self.position].skipped for run in self.candidates() if self.position < len(run.calls)), []
-        )
+        upcoming = self._upcoming_calls()
+        return upcoming[0].skipped if upcoming else []
 
     def compacts_next(self) -> bool:
-        upcoming = (run.calls[self.position] for run in self.candidates() if self.position < len(run.calls))
-        return any(call.reason == "compaction" for call in upcoming)
+        return any(call.reason == "compaction" for call in self._upcoming_calls())
 
     def recorded_tool(self, call: ToolUse) -> RecordedTool | None:
         if call.tool_use_id not in self._claimed:
             run = self._bind(lambda run: any(tool.tool_use_id == call.tool_use_id for tool in run.tools))
             taken = set(map(id, self._claimed.values()))
-            # An id that the recording repeats has been given a suffix.
+            # If the recording repeats an id, the run has added a suffix to it, so try it without one too.
             for wanted in (call.tool_use_id, call.tool_use_id.rpartition("_")[0]):
                 for tool in run.tools:
-                    if (
-                        tool.tool_use_id == wanted
-                        and wire_name(tool.name) == wire_name(call.name)
-                        and id(tool) not in taken
-                    ):
+                    is_match = tool.tool_use_id == wanted and wire_name(tool.name) == wire_name(call.name)
+                    if is_match and id(tool) not in taken:
                         return self._claimed.setdefault(call.tool_use_id, tool)
         return self._claimed.get(call.tool_use_id)
 
@@ -217,6 +224,7 @@ class _RecordedHealth(Health):
         return None
 
     def is_told_to_wait(self) -> bool:
+        """A skipped model gets its last-resort try only if the recording has a call left for it."""
         return self._player.is_finished()
 
 
@@ -233,15 +241,14 @@ class _StandIn:
         self.provider, self.name = model.provider, model.name
 
     async def info(self) -> ModelInfo:
-        # The real window would need litellm. This one makes a Compactor act exactly where it did.
+        # The real window would need litellm. A window of one token makes a Compactor act just where it did.
         return ModelInfo(1 if self._player.compacts_next() else None, prices=Prices(0, 0))
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ModelOutputEvent]:
         call = self._player.next_call(request)
         if call.response is None:
-            error = call.error
-            kind = _known_kind(error and error.kind)
-            raise ModelFailure(kind, (error and error.message) or "", status=error.status if error else None)
+            error = call.error or RecordedError("server")
+            raise ModelFailure(_known_kind(error.kind), error.message or "", status=error.status)
         items: list[Any] = to_items(call.response.items)
         for event in stream_items(items):
             yield event
@@ -252,9 +259,6 @@ class _StandIn:
 class _RecordedTool(Callee):
     def __init__(self, recorded: RecordedTool) -> None:
         self._recorded = recorded
-
-    async def waits_for(self, parsed: Any, context: RunContext[Any]) -> None:
-        """The real tool has been asked."""
 
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> Any:
         rows = self._recorded.result
@@ -286,10 +290,11 @@ class _RecordedToolset:
         """There is no server."""
 
     async def list_tools(self) -> Sequence[ToolDef]:
-        spec = self._spec
-        own = index_tools([*spec.tools, spec.output_tool] if spec.output_tool else spec.tools)
-        recorded = [tool for run in self._player.candidates()[:1] for tool in run.definitions(self._player.position)]
-        return [] if self._index else [tool for tool in recorded if tool.name not in own]
+        runs = self._player.candidates()
+        if self._index or not runs:
+            return []
+        own = Toolbox(self._spec).by_name
+        return [tool for tool in runs[0].definitions(self._player.position) if tool.name not in own]
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         raise ScriptError(f"{name} has no recorded result.")

@@ -67,9 +67,9 @@ class Callee(ABC, Generic[Needs]):
         """What `parse` gave, as plain data."""
         return parsed
 
-    @abstractmethod
     async def waits_for(self, parsed: Any, context: RunContext[Any]) -> WaitsFor | None:
         """What this call must wait for, if anything. It may change `parsed`."""
+        return "approval" if self.needs_approval else None
 
     @abstractmethod
     async def invoke(self, parsed: Any, context: RunContext[Any]) -> Any:

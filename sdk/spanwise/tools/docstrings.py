@@ -47,8 +47,9 @@ def split_docstring(docstring: str, types: Mapping[str, str]) -> tuple[str, dict
                 said.setdefault(name, []).extend([entry.text, _type_note(entry.type, types[name])])
     kept: list[str] = []
     for number, line in enumerate(lines):
-        doubles_a_gap = not line.strip() and number - 1 in moved and not (kept and kept[-1].strip())
-        if number not in moved and not doubles_a_gap:
+        # Taking a section out must not leave two blank lines in a row.
+        is_extra_blank = not line.strip() and number - 1 in moved and not (kept and kept[-1].strip())
+        if number not in moved and not is_extra_blank:
             kept.append(line)
     return "\n".join(kept).strip(), {name: " ".join(filter(None, parts)) for name, parts in said.items()}
 

@@ -66,10 +66,12 @@ class McpTools:
         timeout: float = 60,
         needs_approval: bool | Callable[[str, dict[str, Any]], Any] = False,
     ) -> None:
-        self._url, self._choose_headers = url, headers if callable(headers) else None
+        self._url = url
+        self._choose_headers = headers if callable(headers) else None
         if callable(headers):
             check_takes("McpTools", "headers", headers, "ctx")
         self._server, self._transport = choose_server(url, {} if callable(headers) else headers, command, env, cwd)
+        # With a function as `headers`: a copy of this toolset for each set of headers that a run is using.
         self._by_headers: WeakValueDictionary[frozenset[tuple[str, str]], McpTools] = WeakValueDictionary()
         require(isinstance(prefix, str), "McpTools", "prefix", "a string", prefix)
         check_timeout("McpTools", timeout)
@@ -116,7 +118,10 @@ class McpTools:
             await asyncio.wait([connection.task for connection in connections])
 
     async def list_tools(self) -> list[ToolDef]:
-        """The server's tools that `include` keeps, with `prefix` before their names. None without a run's headers."""
+        """The server's tools that `include` keeps, with `prefix` before their names.
+
+        If `headers` is a function, only the toolset that `for_run` returns has any.
+        """
         if self._choose_headers is not None:
             return []
         listed = await self._list_with_retry()

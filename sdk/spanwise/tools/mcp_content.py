@@ -104,7 +104,8 @@ def _is_repeated(structured: Any, blocks: list[Any], parts: list[str | File]) ->
             return True
         # A list may come as one block for each element.
         if isinstance(form, list) and form:
-            is_spread = len(form) == len(readings) and all(map(list.__contains__, readings, form))
+            pairs = zip(form, readings, strict=False)
+            is_spread = len(form) == len(readings) and all(element in reading for element, reading in pairs)
             if is_spread or form == blocks:
                 return True
     return False

@@ -14,15 +14,15 @@ from spanwise.tools.options import require
 def choose_server(url: Any, headers: Any, command: Any, env: Any, cwd: Any) -> tuple[str, Transport]:
     """The server's name and its transport. The name leaves out paths and arguments, which can hold secrets."""
     if url is not None and command is None:
-        _refuse("url", env=env, cwd=cwd)
+        _refuse_options("url", env=env, cwd=cwd)
         return _http_server(url, headers)
     if command and url is None:
-        _refuse("command", headers=headers)
+        _refuse_options("command", headers=headers)
         return _stdio_server(command, env, cwd)
     raise ValueError('Give McpTools either url="..." or command=["program", "argument"].')
 
 
-def _refuse(chosen: str, **options: object) -> None:
+def _refuse_options(chosen: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"McpTools: {name} does not apply to a server that is given by {chosen}.")

@@ -21,7 +21,7 @@ def unquote_json(text: str, schema: dict[str, Any]) -> str:
     except (ValueError, RecursionError):
         return text
     except (AttributeError, LookupError, TypeError):
-        # A toolset's schema may be malformed, or refer to another document. Then it leaves doubt.
+        # A toolset's schema may be malformed, or refer to another document. Then we cannot tell what it allows.
         return text
 
 

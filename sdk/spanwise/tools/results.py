@@ -44,7 +44,10 @@ class ToolResult:
 
 
 def to_text(value: object) -> str:
-    """A string as it is, and anything else as JSON. It never raises: a model that hears of a failure calls again."""
+    """A string as it is, and anything else as JSON.
+
+    It never raises. The tool has run by now, and a model that was told of a failure would call it again.
+    """
     if isinstance(value, str):
         return value
     import pydantic_core
@@ -92,11 +95,10 @@ def to_result(tool_use_id: str, value: object) -> ToolResult:
         return ToolResult([ToolResultText(tool_use_id, text)], value)
     has_files = isinstance(value, list | tuple) and any(isinstance(part, File) for part in value)
     parts: Any = value if has_files else [value]
-    return ToolResult(
-        [
-            ToolResultFile(tool_use_id, part.kind, part.content)
-            if isinstance(part, File)
-            else ToolResultText(tool_use_id, to_text(part))
-            for part in parts
-        ]
-    )
+    return ToolResult([_to_item(tool_use_id, part) for part in parts])
+
+
+def _to_item(tool_use_id: str, part: object) -> ResultItem:
+    if isinstance(part, File):
+        return ToolResultFile(tool_use_id, part.kind, part.content)
+    return ToolResultText(tool_use_id, to_text(part))

@@ -27,7 +27,8 @@ def _json_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     schema = adapter.json_schema(schema_generator=_Untitled)
     if "$ref" in schema:
         # A recursive model's root is a reference, and providers want an object there.
-        schema = schema["$defs"][schema.pop("$ref").rpartition("/")[2]] | schema
+        name = schema.pop("$ref").rpartition("/")[2]
+        schema = schema["$defs"][name] | schema
     schema.pop("title", None)
     return schema
 
@@ -62,7 +63,7 @@ class _Parser:
         # pydantic copies a default only if it is unhashable, but a hashable dataclass or model can be changed too.
         hashable = [node["default"] for node in nodes if "default" in node and isinstance(node["default"], Hashable)]
         self._must_copy = any(map(_is_record, hashable))
-        # Others, such as a sentinel or a client, are meant to be that very object.
+        # Other defaults, such as a sentinel or a client, must keep their identity. As deepcopy's memo, this skips them.
         self._never_copied = {id(default): default for default in hashable if not _is_record(default)}
 
     def parse(self, text: str) -> Any:
@@ -151,6 +152,7 @@ def tool_schema(signature: Signature, value_type: Any, docstring: str) -> tuple[
 
     properties = dict(schema.json_schema["properties"])
     if schema.is_wrapped:
+        # The docstring knows the value by its parameter's name.
         name = signature.value_parameter()
         properties[name], types[name] = properties["value"], value_type
     hidden = dict.fromkeys([*signature.contexts, *signature.bound], "")
@@ -168,5 +170,8 @@ def _validated(validate: Callable[[Any], Any], value: object) -> Any:
         return validate(value)
     except ValidationError as error:
         problems = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
-        lines = [": ".join(filter(None, (".".join(map(str, entry["loc"])), entry["msg"]))) for entry in problems]
+        lines = []
+        for problem in problems:
+            where = ".".join(map(str, problem["loc"]))
+            lines.append(f"{where}: {problem['msg']}" if where else problem["msg"])
         raise ValueError("; ".join(lines)) from None

@@ -105,7 +105,7 @@ class Signature:
 def _as_instance_of(wanted: type, context: RunContext[Any]) -> Any:
     if isinstance(context, wanted):
         return context
-    # A subclass gets its own methods over the same attributes, so that it sees `cancelled` change.
+    # The tool asks for a subclass. Its instance shares the context's attributes, so that it sees `cancelled` change.
     view: Any = object.__new__(wanted)
     view.__dict__ = context.__dict__
     return view
@@ -146,7 +146,7 @@ def docstring_of(function: Callable[..., Any]) -> str:
 
 
 class _AnyUse(type):
-    """Lets a class stand for a module or a generic type too."""
+    """Lets `_Undefined` be used as a module (`name.Type`) or a generic type (`name[int]`) in an annotation."""
 
     def __getattr__(cls, name: str) -> type:
         if name.startswith("_"):
@@ -165,6 +165,8 @@ class _Undefined(metaclass=_AnyUse):
 
 
 class _LenientNames(dict[str, Any]):
+    """The names for evaluating an annotation. It has every name, so that an unknown one raises no NameError."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
 

@@ -18,7 +18,7 @@ Scope = Literal["shared"] | Callable[[RunContext[Any]], Any] | None
 
 
 def _folder_finder(scope: Scope) -> Callable[[RunContext[Any]], Awaitable[str]]:
-    """Gives a function for what goes before a call's keys. A private folder is never inside the shared one."""
+    """Returns a function that gives a call's folder: "private/DIGEST/", or "" for what is shared."""
     if not (scope in (None, "shared") or callable(scope)):
         raise ValueError(f'scope must be "shared" or a function of the RunContext, not {scope!r}.')
 

@@ -62,6 +62,8 @@ async def for_run(toolset: Tools, context: RunContext[Any]) -> Tools:
 
 @dataclass
 class _Users:
+    """The runs that are using one toolset on one event loop."""
+
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     count: int = 0
     is_open: bool = False
