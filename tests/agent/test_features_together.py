@@ -141,6 +141,17 @@ async def test_missing_deps_of_a_specialist_or_a_sub_agent_are_an_error_when_the
             await Agent(ScriptedModel(), **options).run("Go.")
 
 
+async def test_a_sub_agent_that_is_disabled_while_it_waits_is_reported_as_partly_run():
+    clerk = Agent(ScriptedModel([call("look_up"), call("pay")]), name="clerk", tools=[look_up, pay])
+    model = ScriptedModel([call("clerk", input="Pay."), "Done."])
+    boss = Agent(model, tools=[clerk.as_tool(enabled=lambda ctx: ctx.deps)])
+    paused = await boss.run("Go.", deps=True)
+    result = await boss.run(paused.history, deps=False, approvals={paused.pending[0].tool_use_id: True})
+    assert results(result.history) == [
+        "This agent stopped part-way. A call that waited for approval did not run, but its earlier ones did."
+    ]
+
+
 async def rebuilt_from_events(agent, history, **options):
     history = list(history)
     async for event in agent.stream(list(history), **options):

@@ -177,6 +177,9 @@ class _OpenCall:
     def _require_tool(self) -> Callee:
         if self._tool is not None:
             return self._tool
+        if self._call.call_status == "running":
+            # It was disabled or removed after it had begun, so the model must not think that nothing happened.
+            raise CallFailure("unknown_tool", self._run.record.closing_note(self._call))
         message = f"There is no tool named {self._call.name[:128]!r}."
         # A rule or a hook may hide tools, so only those that the model has seen are named.
         if (shown := self._run.toolbox.shown) is not None:
