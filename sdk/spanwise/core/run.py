@@ -73,6 +73,7 @@ class Run:
         if key:
             self.record.open(key)
         self.history: History = self.record.histories[key]
+        self.progress: Progress = self.record.progress[key]
         if not self.history:
             self.history.add(input, "caller")
         self.nest: Nest = self._join_nest()
@@ -109,15 +110,11 @@ class Run:
         if self._open_toolsets:
             await self._open_toolsets.aclose()
 
-    @property
-    def progress(self) -> Progress:
-        return self.record.progress[self.key]
-
     def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None, used_ids: Iterable[str]) -> None:
         if self.record.active:
             raise RuntimeError("Only the outermost agent's before_agent hooks can restore a run.")
         self.record.restore(rows, progress)
-        self.nest.meters[0].progress = self.progress
+        self.progress = self.nest.meters[0].progress = self.record.progress[None]
         for call_id in used_ids:
             self.nest.taken_ids.setdefault(call_id, 1)
 
