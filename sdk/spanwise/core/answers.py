@@ -103,8 +103,7 @@ async def validated(run: Run, answer: Answer) -> Answer | None:
             run.progress.tools_withdrawn = False
             return None
         except Exception as error:
-            if fatal := run.find_fatal(error):
-                raise fatal from fatal.__cause__
+            run.raise_if_fatal(error)
             raise AgentError(f"The validate function of {run.spec.name} raised {error!r}") from error
     return answer
 

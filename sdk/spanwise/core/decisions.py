@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from spanwise.tools.options import require
+
 
 @dataclass(frozen=True)
 class Approve:
@@ -18,8 +20,8 @@ class Approve:
     by: str | None = None
 
     def __post_init__(self) -> None:
-        _require("Approve's arguments", self.arguments, Mapping, "a dict")
-        _require("Approve's by", self.by, str, "a string")
+        require(isinstance(self.arguments, Mapping | None), "Approve", "arguments", "a dict", self.arguments)
+        require(isinstance(self.by, str | None), "Approve", "by", "a string", self.by)
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Deny:
     by: str | None = None
 
     def __post_init__(self) -> None:
-        _require("Deny's reason", self.reason, str, "a string")
-        _require("Deny's by", self.by, str, "a string")
+        require(isinstance(self.reason, str | None), "Deny", "reason", "a string", self.reason)
+        require(isinstance(self.by, str | None), "Deny", "by", "a string", self.by)
 
     def __bool__(self) -> bool:
         """False, so that a hook's `if ctx.approvals[id]` means "it will run"."""
@@ -64,8 +66,3 @@ def to_decision(given: bool | Decision) -> Decision:
     if not isinstance(given, Decision):
         raise TypeError("Each approval must be True or False, or an Approve, a Deny or a Supply.")
     return given
-
-
-def _require(name: str, value: object, kind: type, words: str) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise TypeError(f"{name} must be {words}, not {type(value).__name__}.")

@@ -101,11 +101,11 @@ class Hooks:
     def connect(
         self,
         context: Any,
-        find_fatal: Callable[[BaseException], BaseException | None],
+        raise_if_fatal: Callable[[BaseException], None],
         trace_failure: Callable[[str, BaseException], None],
     ) -> None:
         """Call it before the first hook. A run with none skips it, and so never builds their `context`."""
-        self.context, self._find_fatal, self._trace_failure = context, find_fatal, trace_failure
+        self.context, self._raise_if_fatal, self._trace_failure = context, raise_if_fatal, trace_failure
 
     async def join(self, first: HookTable, specialist: HookTable) -> None:
         """Use the first agent's hooks, and after them those of the specialist that is taking over."""
@@ -137,8 +137,7 @@ class Hooks:
                 _refuse_ignored_result(hook, returned, arguments)
             return returned
         except Exception as error:
-            if fatal := self._find_fatal(error):
-                raise fatal from fatal.__cause__
+            self._raise_if_fatal(error)
             if hook == "before_tool" and isinstance(error, ToolError):
                 raise
             name = f"{type(middleware).__name__}.{hook}"

@@ -33,8 +33,7 @@ class CallFailure(Exception):
 
 
 def failure_result(run: Run, call: ToolUse, span: ToolSpan, error: BaseException) -> ToolResult:
-    if fatal := run.find_fatal(error):
-        raise fatal
+    run.raise_if_fatal(error)
     span.fail(error, error.error_type if isinstance(error, CallFailure) else None)
     if isinstance(error, ToolError | CallFailure):
         return ToolResult([ToolResultText(call.tool_use_id, str(error), is_error=True)])

@@ -35,7 +35,7 @@ async def execute(run: Run) -> RunResult[Any]:
         attributes=run.nest.attributes,
     )
     if run.hooks.any:
-        run.hooks.connect(Context(run), run.find_fatal, run.span.hook_failed)
+        run.hooks.connect(Context(run), run.raise_if_fatal, run.span.hook_failed)
     with _own_scope(run), run.span:
         return await _Lifecycle(run).run_and_report()
 

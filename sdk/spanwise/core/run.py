@@ -169,6 +169,10 @@ class Run:
         found: ModelInfo = self.cache[key][0]
         return found
 
+    def raise_if_fatal(self, error: BaseException) -> None:
+        if fatal := self.find_fatal(error):
+            raise fatal from fatal.__cause__
+
     def find_fatal(self, error: BaseException) -> BaseException | None:
         """The error in `error`, if any, that no tool or hook may absorb."""
         if isinstance(error, BaseExceptionGroup):

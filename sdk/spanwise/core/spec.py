@@ -32,14 +32,6 @@ class Options:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _own_model(model: Model) -> Model:
-    return model
-
-
-def _own_tool(tool: Callee, call: ToolUse) -> Callee:
-    return tool
-
-
 @dataclass(frozen=True)
 class Spec:
     """An agent as this run sees it, after any override for tests."""
@@ -62,8 +54,8 @@ class Spec:
     # Those at any depth. Their keys and prices are checked when the run starts.
     sub_agents: Sequence["Spec"] = ()
     # The rest is for replay. These are applied to each model just before use, and to each call once it may run.
-    substitute_model: Callable[[Model], Model] = _own_model
-    substitute_tool: Callable[[Callee, ToolUse], Callee] = _own_tool
+    substitute_model: Callable[[Model], Model] = lambda model: model
+    substitute_tool: Callable[[Callee, ToolUse], Callee] = lambda tool, call: tool
     # Gives a model's outages and concurrency slots, which outlive a run.
     state_of: Callable[[Model], ModelState] = state_of
     waits_between_retries: bool = True

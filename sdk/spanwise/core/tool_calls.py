@@ -150,8 +150,7 @@ class _OpenCall:
             try:
                 waits_for = await self._ask_rule() or ("approval" if call.paused_trace_id else None)
             except Exception as error:
-                if fatal := run.find_fatal(error):
-                    raise fatal from fatal.__cause__
+                run.raise_if_fatal(error)
         if waits_for:
             run.history.move(self.id, "wait", waits_for=waits_for)
         elif self._decision is None:

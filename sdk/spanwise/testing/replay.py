@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn, get_args
 
 from spanwise.agent.override import Place, overriding
+from spanwise.core.model_calls import label
 from spanwise.core.refusals import REFUSALS
 from spanwise.core.run import Scope
 from spanwise.core.spec import Spec
@@ -169,7 +170,7 @@ class _Player:
     def state_of(self, model: Model) -> ModelState:
         """The real model's outages and slots neither affect a replay nor hear of it."""
         state = ModelState()
-        state.health = _RecordedHealth(self, f"{model.provider}:{model.name}")
+        state.health = _RecordedHealth(self, label(model))
         return state
 
     def is_finished(self) -> bool:
