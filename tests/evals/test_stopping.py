@@ -150,19 +150,20 @@ def price(product: str):
     return helper()
 def instructions(ctx): return PROMPTS["greeting"]
 class Guard:
-    def before_tool(self, ctx, call): self._check(5)
+    def __init__(self, limit): self._limit, self._seen = limit, []
+    def before_tool(self, ctx, call): self._seen.append(self._check(self._limit))
     def _check(self, limit): return limit + 1
 """
 
 
-def version(old="", new="", *, sub="Count.", name="m", config=None, ratio=0.5, tone="warm", **options):
+def version(old="", new="", *, sub="Count.", name="m", config=None, ratio=0.5, limit=5, tone="warm", **options):
     exec(SOURCE.replace(old, new), module := {"__name__": "app"})
     model = ScriptedModel(lambda request: "$" if len(request.messages) > 1 else call("price", product="a"), name=name)
     agent = Agent(
         model,
         instructions=module["instructions"],
         tools=[module["price"], echo(name="sub", instructions=sub).as_tool()],
-        middleware=[module["Guard"](), Compactor(ratio=ratio)],
+        middleware=[module["Guard"](limit), Compactor(ratio=ratio)],
         config=config,
     )
     given = {"agent": agent, "cases": cases("a"), "scorers": [names_a_price], "deps": Deps(tone, MagicMock())}
@@ -179,6 +180,7 @@ CHANGES = [
     ("models", lambda: version(config=AgentConfig(temperature=1))),
     ("middleware", lambda: version(ratio=0.6)),
     ("middleware", lambda: version("limit + 1", "limit - 1")),
+    ("middleware", lambda: version(limit=6)),
     ("deps", lambda: version(tone="cold")),
     ("cases", lambda: version(cases=[{"id": "a", "input": "a", "expected": 1}])),
     ("repeats", lambda: version(repeats=2)),
@@ -192,6 +194,17 @@ async def test_another_version_is_never_resumed_under_the_same_name():
             await evaluate(**changed())
     for unchanged in (same, version(), version("calls = []", "\n\n# A comment.\ncalls = []")):
         assert (await evaluate(**unchanged)).results == first.results
+
+
+async def test_another_address_on_one_server_is_another_version_but_another_key_is_not(server):
+    def resumed(path, key):
+        model = models.chat_completions_model("m", base_url=server.url + path, api_key=key)
+        return evaluate(Agent(model), cases("a"), [names_a_price], name="v", resume=True)
+
+    server.default = "$4"
+    assert (await resumed("", "old")).results == (await resumed("", "new")).results
+    with pytest.raises(ValueError, match="have changed: models"):
+        await resumed("/canary", "old")
 
 
 async def test_a_changed_scorer_scores_the_kept_runs_again():

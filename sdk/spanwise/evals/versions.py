@@ -16,6 +16,7 @@ from itertools import pairwise
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from urllib.parse import urlsplit
 
 from spanwise.agent import Agent
 from spanwise.models import Model
@@ -83,8 +84,7 @@ def _parts(value: Any) -> object:
     if isinstance(value, McpTools):
         return repr(value)
     if _is_model(value):
-        options = getattr(getattr(value, "_route", None), "options", None)
-        return value.provider, value.name, getattr(value, "server", None), options
+        return _model_parts(value)
     if dataclasses.is_dataclass(type(value)):
         return type(value), [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     # Such as a compiled pattern or a date, unless its repr has an address, which differs in each process.
@@ -95,15 +95,25 @@ def _parts(value: Any) -> object:
     return type(value), list(_fields(value)) if is_pydantic else _constants(_fields(value))
 
 
+def _model_parts(model: Any) -> object:
+    route = getattr(model, "_route", None)
+    if route is None:
+        return model.provider, model.name, getattr(model, "server", None)
+    # The path may choose a deployment. The query may hold a key, whose renewal is no new version.
+    url = urlsplit(route.endpoint.custom_url() or "")
+    return model.provider, model.name, model.server, url.path, route.options
+
+
 def _is_model(value: Any) -> bool:
     # A mock has every attribute, but its class does not.
     return hasattr(type(value), "stream") and isinstance(value, Model)
 
 
 def _fields(owner: Any) -> Iterator[tuple[str, Any]]:
-    """Its public attributes, and all its methods."""
+    """Its attributes and methods. The private attributes of a library's objects are their state, and are left out."""
+    is_users_object = not isinstance(owner, type) and not _is_library(type(owner).__module__)
     for name, value in getattr(owner, "__dict__", {}).items():
-        if inspect.isroutine(value) or not name.startswith("_"):
+        if is_users_object or inspect.isroutine(value) or not name.startswith("_"):
             yield name, value.__func__ if isinstance(value, staticmethod | classmethod) else value
 
 
