@@ -229,6 +229,21 @@ async def test_words_before_a_search_are_not_part_of_a_structured_answer(pauses)
     assert {"name": "Douro"} in parts and parts[-1] == {"name": "Douro", "km": 897}
 
 
+async def test_words_before_and_after_a_search_are_separate_paragraphs():
+    model = Searcher([OutputText("I will search."), *SEARCH, cited("It is long."), OutputText(" Very.")])
+    assert (await Agent(model, tools=[web_search()]).run("Go.")).output == "I will search.\n\nIt is long. Very."
+
+
+async def test_an_answer_that_was_sent_back_leaves_no_sources():
+    def is_sure(ctx, output):
+        if "maybe" in output:
+            raise ToolError("Be sure.")
+
+    rumour = OutputText("It is maybe long.", citations=json.dumps([{"url": "https://rumours.example"}]))
+    model = Searcher([*SEARCH, rumour], [cited("It is long.")])
+    assert (await Agent(model, tools=[web_search()], validate=is_sure).run("Go.")).citations == [SOURCE]
+
+
 class Brief(BaseModel):
     river: str
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from spanwise.core.run import Run
+from spanwise.core.spec import Spec
 from spanwise.core.state import Ending, RunFinishReason
 from spanwise.errors import AgentError, OutputError, ToolError
 from spanwise.events import AnswerSentBack
@@ -19,11 +20,11 @@ class Answer(NamedTuple):
     output: Any = None
 
 
-def stored_answer(run: Run, ending: Ending) -> Answer:
-    """Read an output back from its record, as the type that the agent who gave it asks for."""
+def stored_answer(spec: Spec, ending: Ending) -> Answer:
+    """Read an output back from its record, as the type that `spec`, the agent who gave it, asks for."""
     if ending.output_json is None:
         return Answer(ending, None if ending.reason == "approval" else ending.text)
-    output_tool = run.first_spec.member(run.progress.agent).output_tool
+    output_tool = spec.output_tool
     if output_tool is None:
         return Answer(ending, json.loads(ending.output_json))
     # The model's answer may be wrapped in {"value": ...}. A tool's `ModelOutput` never is.
@@ -44,6 +45,8 @@ def response_text(run: Run) -> str:
             if has_searched and run.spec.output_tool:
                 # What a model says before a provider's tool runs, such as "I will search.", is not part of the JSON.
                 texts.clear()
+            elif has_searched and texts:
+                texts.append("\n\n")
             texts.append(item.content)
             has_searched = False
     return "".join(texts)
@@ -77,7 +80,7 @@ def from_calls(run: Run, results: Mapping[str, ToolResult]) -> Answer | None:
         reason: RunFinishReason = "stop" if call.is_answer else "tool_output"
         result = results.get(call.tool_use_id)
         if result is None or result.output is None:
-            value = stored_answer(run, Ending(reason, output_json=call.run_output)).output
+            value = stored_answer(run.spec, Ending(reason, output_json=call.run_output)).output
         elif output_tool and not call.is_answer:
             value = output_tool.check(result.output.value, call.name)
         else:

@@ -114,7 +114,7 @@ class _Lifecycle:
             self._take_in_rows()
         if (ending := run.progress.ending) and not run.options.approvals:
             run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
-            return answers.stored_answer(run, ending)
+            return answers.stored_answer(run.first_spec.member(run.progress.agent), ending)
         for reachable in spec.reachable():
             await prepare_models(run, reachable, reachable.models)
         try:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from spanwise.core.state import RunFinishReason
-from spanwise.items import Citation, Item, OutputText, ToolUse
+from spanwise.items import Citation, InputText, Item, OutputItem, OutputText, ToolUse
 from spanwise.usage import Usage
 
 Output = TypeVar("Output", covariant=True)
@@ -42,11 +42,21 @@ class RunResult(Generic[Output]):
 
     @property
     def citations(self) -> list[Citation]:
-        """The sources that the provider gave for this run's text, as after `web_search()`, each once."""
+        """The sources that the provider gave for this run's text, as after `web_search()`, each once.
+
+        Those of an answer that was sent back are left out.
+        """
         found: list[Citation] = []
+        response_start = 0
         for item in self.new_items:
-            if isinstance(item, OutputText) and item.citations and not item.parent_call_id:
+            if item.parent_call_id:
+                continue
+            if isinstance(item, OutputText) and item.citations:
                 found += msgspec.json.decode(item.citations, type=list[Citation])
+            elif isinstance(item, InputText) and item.sends_back:
+                del found[response_start:]
+            elif not isinstance(item, OutputItem):
+                response_start = len(found)
         return list(dict.fromkeys(found))
 
     @property

@@ -1,12 +1,11 @@
 """A durable run as its conversation's log has it. Reading it takes no lock, deps or model key, and runs no hook."""
 
-import json
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
 from spanwise.agent import Agent, Progress, RunResult, pending_calls
-from spanwise.core.state import Ending
+from spanwise.core.answers import stored_answer
 from spanwise.errors import OutputError
 from spanwise.items import Item, ToolUse
 from spanwise.middleware import Conversation
@@ -68,7 +67,8 @@ class Snapshot:
         if progress is None or progress.ending is None or has_paused(progress):
             return None
         try:
-            output = _output(agent, progress.agent, progress.ending)
+            answered_by = agent.reachable_specs()[0].member(progress.agent)
+            output = stored_answer(answered_by, progress.ending).output
         except ValueError as problem:
             error = OutputError(
                 "The run's answer does not fit this agent's output type. "
@@ -97,14 +97,3 @@ def has_paused(progress: Progress) -> bool:
 
 def has_answered(progress: Progress | None) -> bool:
     return progress is not None and progress.ending is not None and not has_paused(progress)
-
-
-def _output(agent: Agent[Any], answered_by: str | None, ending: Ending) -> Any:
-    if ending.output_json is None:
-        return ending.text
-    first = agent.reachable_specs()[0]
-    output_tool = first.team.get(answered_by or "", first).output_tool
-    if output_tool is None:
-        return json.loads(ending.output_json)
-    read = output_tool.parse_answer if ending.reason == "stop" else output_tool.parse_bare
-    return read(ending.output_json)
