@@ -16,7 +16,7 @@ from spanwise.evals.grading import SCORERS_FOLDER, Grader, ScoreFolders, is_acco
 from spanwise.evals.report import Report, Result
 from spanwise.evals.scorers import Scorers
 from spanwise.evals.versions import agent_parts, digest
-from spanwise.tracing.recording import Folder, Recording, case_span, record_answer
+from spanwise.tracing.recording import Folder, Recording, case_span
 
 # For traces that are no result: runs that were stopped, and traces that a tool began.
 _OTHER_FOLDER = "other"
@@ -118,9 +118,7 @@ class _Evaluation:
         )
         try:
             with span:
-                result = await self._agent.run(case.items, deps=self._deps)
-                if not result.pending:
-                    record_answer(span, result.output_text)
+                await self._agent.run(case.items, deps=self._deps)
         except AgentError as error:
             if self._grader.budget.has_stopped(error):
                 return None

@@ -134,12 +134,6 @@ def case_span(
     return span
 
 
-def record_answer(span: Span, answer: str) -> None:
-    """On a case's span, in full. The agent's span has only a preview, and middleware may have edited the messages."""
-    redacted = content.guarded(lambda redact: content.redact_text(encodable(answer), redact))
-    span.set_known({"spanwise.eval.output": redacted})
-
-
 def scorer_span(name: str, scored_trace_id: str) -> Span:
     """The root of whatever a scorer runs."""
     attributes = {"spanwise.type": "custom", "spanwise.eval.scored_trace": scored_trace_id}

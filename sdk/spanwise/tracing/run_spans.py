@@ -12,7 +12,7 @@ from spanwise.conversation_ids import digest, shown_id
 from spanwise.errors import ModelFailure
 from spanwise.items import Item, ResultItem, ToolDef, ToolUse, encodable, parse_object
 from spanwise.tracing import content, metrics
-from spanwise.tracing.content import PREVIEW_BYTES
+from spanwise.tracing.content import FULL_BYTES, PREVIEW_BYTES
 from spanwise.tracing.messages import MessageLog
 from spanwise.tracing.provider import current_diversion, logger
 from spanwise.tracing.span import Span, user_attributes, without_none
@@ -127,8 +127,10 @@ class AgentSpan(_MeasuredSpan):
         self.otel.set_attributes({"gen_ai.response.finish_reasons": (finish_reason,), "spanwise.turns": turns})
         if (active := self.shared["gen_ai.agent.name"]) != self._labels["gen_ai.agent.name"]:
             self.otel.set_attribute("spanwise.answered_by", active)
-        if self.messages.capture and (text := content.redacted(answer)):
-            _set_output(self, [{"type": "text", "content": text}], finish_reason)
+        text = content.redacted(answer) if self.messages.capture and finish_reason != "approval" else None
+        if text is not None:
+            # In full, since middleware and tools can make an answer that no message span holds.
+            _set_output(self, [{"type": "text", "content": text}], finish_reason, FULL_BYTES)
 
     def backoff(self, seconds: float) -> Span:
         return Span("backoff", {"spanwise.type": "custom", "spanwise.backoff.seconds": seconds}, part_of=self)
@@ -142,9 +144,9 @@ class AgentSpan(_MeasuredSpan):
         span.end()
 
 
-def _set_output(span: Span, parts: list[dict[str, Any]], finish_reason: str) -> None:
+def _set_output(span: Span, parts: list[dict[str, Any]], finish_reason: str, cap: int) -> None:
     message = {"role": "assistant", "parts": parts, "finish_reason": finish_reason}
-    span.set_content("gen_ai.output.messages", [message], PREVIEW_BYTES)
+    span.set_content("gen_ai.output.messages", [message], cap)
 
 
 class ModelSpan(_MeasuredSpan):
@@ -219,7 +221,7 @@ class ModelSpan(_MeasuredSpan):
     ) -> None:
         self._set_response(finish_reason, usage, {"gen_ai.response.id": response_id, "gen_ai.response.model": model})
         if self._messages.capture and self.recording:
-            _set_output(self, self._messages.parts(items), finish_reason)
+            _set_output(self, self._messages.parts(items), finish_reason, PREVIEW_BYTES)
 
     def fail(self, error: BaseException, error_type: str | None = None) -> None:
         super().fail(error, error_type)

@@ -138,15 +138,14 @@ def answer(conversations: Conversations, agent: Node | None) -> str | None:
 
 def _spanwise_answer(conversations: Conversations, agent: Node) -> str | None:
     """What the caller got. That need not be what the last model call said, since middleware and tools have a say."""
-    if agent.parent and (evaluated := spanwise.evaluated_answer(conversations.data(agent.parent))) is not None:
-        return evaluated
     data = conversations.data(agent)
-    if content.finish_reason(data) == "approval":
+    if content.finish_reason(data) == "approval" or spanwise.OUTPUT_MESSAGES not in data.attributes:
         return None
     preview = _text(content.call_content(data).response)
     if not spanwise.was_cut(data, spanwise.OUTPUT_MESSAGES):
-        return preview or None
-    # A structured answer is written anew from the model's JSON, so its start need not be the same.
+        return preview
+    # Version 0.1.0 kept only a preview here, so look for the message that begins like it. A structured answer is
+    # written anew from the model's JSON, and may begin differently.
     start = "" if spanwise.is_structured(data) else preview.removesuffix("…")
     in_full = (said for said in _possible_answers(conversations, agent) if said and said.startswith(start))
     return next(in_full, preview or None)
