@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from spanwise import (
     Agent,
     Approve,
+    Citation,
     Compactor,
     Deny,
     File,
@@ -24,10 +25,13 @@ from spanwise import (
     external_tool,
     register_global_tracer,
     tool,
+    web_search,
     with_trace,
 )
 from spanwise.testing import ScriptedModel, ScriptError, call, replay
+from spanwise.tracing import content
 from spanwise.tracing.directory import DirectoryProcessor
+from tests.agent.test_features_together import SEARCH, SOURCE, Searcher, cited
 from tests.models.routes import make_model
 from tests.release.agents import add
 from tests.release.test_stored_samples import SAMPLES
@@ -189,6 +193,15 @@ async def test_files_redaction_structured_output_and_compaction_replay(record, c
         assert (await build(ScriptedModel()).run(request(b"pdf"))).output == Verdict(fine=True)
     with pytest.raises(ScriptError, match="sha256"), replay(path, redact=redact):
         await build(ScriptedModel()).run(request(b"another pdf"))
+
+
+async def test_citations_are_traced_redacted_shown_and_replayed(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(content.settings, "redact", lambda text: text.replace("Rivers", "***"))
+    _, path = await record(Agent(Searcher([*SEARCH, cited("It is long.")]), tools=[web_search()]).run("Go."))
+    assert f"source: *** {SOURCE.url}" in agent_trace("show", tmp_path / "traces").stdout
+    with replay(path):
+        result = await Agent(Searcher(), tools=[web_search()]).run("Go.")
+    assert result.citations == [Citation(SOURCE.url, "***")]
 
 
 async def test_an_mcp_server_and_an_agent_inside_a_tool_are_not_needed(record):

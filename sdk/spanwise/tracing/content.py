@@ -103,6 +103,11 @@ def redacted(text: str) -> str | None:
     return cleaned
 
 
+def redacted_json(text: str) -> Any:
+    """The value in this JSON text, with each of its strings redacted. None if the user's `redact` raises."""
+    return guarded(lambda redact: redact_values(msgspec.json.decode(text), redact))
+
+
 @cache
 def _report_dropped(error_type: str) -> None:
     logger.warning("Redacting or encoding raised %s, so that content is left out of the trace.", error_type)

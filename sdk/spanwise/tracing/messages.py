@@ -6,7 +6,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, Literal, NamedTuple
 
-from spanwise.items import Item, ToolDef, encodable
+from spanwise.items import Item, OutputText, ToolDef, encodable
 from spanwise.tracing import content
 from spanwise.tracing.content import FULL_BYTES, PREVIEW_BYTES
 from spanwise.tracing.span import Span
@@ -70,6 +70,8 @@ class MessageLog:
         if self.capture:
             message = content.to_message(item)
             span.set_content("spanwise.message.content", message, FULL_BYTES)
+            if isinstance(item, OutputText) and item.citations:
+                span.set_content("spanwise.message.citations", content.redacted_json(item.citations), FULL_BYTES)
             if not discarded:
                 span.otel.set_attribute("spanwise.message.index", self._count)
                 self._by_item_id[item.item_id] = self._by_value[item] = _Recorded(item, self._count, message)

@@ -151,4 +151,5 @@ def _without_none(**fields: Any) -> dict[str, Any]:
 
 def _item(item: Item, failed: bool = False) -> dict[str, Any]:
     values = asdict(item) | {"is_error": item.is_error or failed}
-    return {field: values[field] for field in ("type", *_ITEM_FIELDS.get(item.type, ("content",)))}
+    row = {field: values[field] for field in ("type", *_ITEM_FIELDS.get(item.type, ("content",)))}
+    return row | _without_none(citations=item.citations or None)

@@ -23,7 +23,8 @@ class Item(Struct, frozen=True, omit_defaults=True):
     """One step of a conversation, with the types and fields of spanwise's history.
 
     `type` is `instructions`, `input_text`, `output_text`, `tool_use`, `tool_result_text` and so on. A tool call's
-    `content` is its arguments as JSON, and a file's is its hash, with its media type in `kind`.
+    `content` is its arguments as JSON, and a file's is its hash, with its media type in `kind`. `citations` is a JSON
+    list of the sources that a provider gave for a text.
     """
 
     type: str
@@ -32,6 +33,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     name: str = ""
     kind: str = ""
     is_error: bool = False
+    citations: str = ""
 
     @property
     def is_result(self) -> bool:

@@ -9,6 +9,7 @@ from agent_trace.analysis.transcript import HANDOFF, NOTICES, SENT_BACK, Entry, 
 from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content, scores
 from agent_trace.dialects.items import INSTRUCTIONS, Item
+from agent_trace.dialects.sdks import spanwise
 from agent_trace.nodes import Node
 from agent_trace.pages.blocks import Block, quote, section
 from agent_trace.pages.spans import SPEAKERS, STATUS_MARKS, describe_trace, describe_usage
@@ -45,6 +46,8 @@ def entries(said: Iterable[Entry], earlier: Iterable[Item] = ()) -> Iterator[Blo
         yield Block(lead=lead, role="label")
         body = text.pretty(item.content) if item.tool_use_id else item.content
         yield quote(body, colour, "muted italic" if item.type == "output_reasoning" else "")
+        if item.citations:
+            yield quote("\n".join(f"source: {page}" for page in spanwise.cited_pages(item)), colour, "muted")
     if not has_content:
         yield Block(HOW_TO_CAPTURE, "muted")
 

@@ -77,7 +77,16 @@ def message(span: SpanData) -> Item | None:
     items = from_message(recorded, "user") if isinstance(recorded, dict) else []
     if items and span.attributes.get("spanwise.message.type") == "context_summary":
         return Item("context_summary", items[0].content)
+    if items and (citations := span.attributes.get("spanwise.message.citations")):
+        return replace(items[0], citations=as_text(citations))
     return items[0] if items else None
+
+
+def cited_pages(item: Item) -> list[str]:
+    """The title and address of each page that an item cites, once."""
+    listed = parsed(item.citations)
+    sources = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    return list(dict.fromkeys(f"{each.get('title') or ''} {each.get('url')}".strip() for each in sources))
 
 
 def was_given(span: SpanData) -> bool:
@@ -109,12 +118,6 @@ def holder_id(span: SpanData, attribute: str) -> str:
 def was_cut(span: SpanData, attribute: str) -> bool:
     names = parsed(span.attributes.get("spanwise.truncated"))
     return isinstance(names, list | str) and attribute in names
-
-
-def evaluated_answer(span: SpanData) -> str | None:
-    """The whole answer, which the root span of an evaluation's run holds."""
-    answer = span.attributes.get("spanwise.eval.output")
-    return answer if isinstance(answer, str) else None
 
 
 def is_structured(span: SpanData) -> bool:
