@@ -67,7 +67,7 @@ async def test_an_ordinary_runs_answer_is_never_text_that_its_caller_did_not_get
         await echo(middleware=[Guard()]).run(question)
     unregister()
     whole, edited, removed = (each.output for each in agent_trace.load("traces"))
-    assert (whole, removed) == (long, None) and long.startswith(edited.removesuffix("…"))
+    assert (whole, edited, removed) == (long, long, "")
 
 
 async def test_scoring_an_evaluation_that_was_stopped_is_no_pass():
