@@ -60,7 +60,7 @@ async def test_a_file_gives_the_same_cases_however_it_was_saved(how):
         ('{"input": "b", "id": true}', "id must be"),
         ('{"input": "b", "metadata": 3}', "metadata must be"),
         ('{"input": "b", "expected": "\\ud800"}', "surrogate"),
-        ('{"input": "b", "expected": ' + "[" * 9000 + "]" * 9000 + "}", "recursion"),
+        ('{"input": "b", "expected": ' + "[" * 10**6 + "]" * 10**6 + "}", "while decoding a JSON array"),
     ],
     ids=lambda value: value[:40],
 )

@@ -174,13 +174,13 @@ def test_spans_wait_for_a_directory_that_takes_none(fault, tmp_path):
         import resource
         configure_tracing(directory="blocked/traces")
         if "{fault}" == "full":
-            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
         else:
             open("blocked", "w").close()
         for _ in range(2):
             agent.run_sync("Hi")
             assert not flush_tracing(0.3)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         if "{fault}" == "unwritable":
             os.remove("blocked")
         agent.run_sync("Hi")

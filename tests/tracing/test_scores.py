@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 import agent_trace
 from spanwise import record_score
 from tests.support.checks import run_python
-from tests.tracing.support import PROTOCOLS, UNAVAILABLE, Answer, receiving, running, script
+from tests.tracing.support import PROTOCOLS, UNAVAILABLE, Answer, receiving, running, script, signal_when_blocked
 
 TRACE = "0af7651916cd43dd8448eb211c80319c"
 RECORD = f"record_score({TRACE!r}, 'helpful', False, 'Card 4111 was wrong.')"
@@ -110,7 +110,10 @@ ENDINGS = {
     "a frozen function": (f"{RECORD}; os._exit(0)", {"AWS_LAMBDA_FUNCTION_NAME": "f"}),
     "a forked child": (f"if not os.fork(): {RECORD}; os._exit(0)\nos.wait()", {}),
     "a flush": (f"{RECORD}; assert flush_tracing(); os._exit(0)", {}),
-    "a pool": (f"import multiprocessing\ndef work(): {RECORD}\nwith multiprocessing.Pool(1) as p: p.apply(work)", {}),
+    "a pool": (
+        f"import multiprocessing as mp\ndef work(): {RECORD}\nwith mp.get_context('fork').Pool(1) as p: p.apply(work)",
+        {},
+    ),
 }
 
 
@@ -136,7 +139,7 @@ def test_sigterm_sends_the_scores_that_wait(tmp_path):
     """
     with running(code, tmp_path) as process:
         process.stdout.readline()
-        process.terminate()
+        signal_when_blocked(process.pid)
         assert process.wait(30) == -signal.SIGTERM
     assert len(written(tmp_path / ".traces")) == 1
 

@@ -92,7 +92,11 @@ def hex_id(text: str, digits: int) -> str:
     """An id in lower-case hex, from hex or base64; empty when it is absent or zero."""
     if len(text) == digits and _is_plain_id(text):
         return text
-    number = int.from_bytes(base64.urlsafe_b64decode(text)) if text.endswith("=") else int(text or "0", 16)
+    if text.endswith("="):
+        # Protobuf's JSON allows both base64 alphabets.
+        number = int.from_bytes(base64.b64decode(text.replace("-", "+").replace("_", "/")))
+    else:
+        number = int(text or "0", 16)
     if number < 0 or number >= 16**digits:
         raise ValueError(f"{text!r} is not an id of {digits} hex digits")
     return f"{number:0{digits}x}" if number else ""
