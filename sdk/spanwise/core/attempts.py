@@ -8,7 +8,7 @@ from spanwise.core.clock import AttemptClock
 from spanwise.core.draft import Draft
 from spanwise.core.run import Run
 from spanwise.errors import FailureKind, ModelFailure, ScriptError
-from spanwise.events import AttemptDiscarded, DeltaToolArguments, ToolUseStart, UsageEvent
+from spanwise.events import AttemptDiscarded, Delta, DeltaToolArguments, ToolUseStart, UsageEvent
 from spanwise.models import Model, ModelRequest, ModelResponse
 from spanwise.models.failures import cut_stream
 from spanwise.models.protocol import SentSettings
@@ -82,14 +82,16 @@ async def _receive(
                     continue
                 span.first_chunk()
             clock.last_activity = now = clock.now()
-            if isinstance(event, ModelResponse):
-                return event
-            if isinstance(event, ToolUseStart):
-                draft.start_call(event, now)
+            if isinstance(event, Delta):
+                draft.add_text(event, now)
             elif isinstance(event, DeltaToolArguments):
                 draft.add_arguments(event, now)
+            elif isinstance(event, ToolUseStart):
+                draft.start_call(event, now)
+            elif isinstance(event, ModelResponse):
+                return event
             elif not isinstance(event, SentSettings):
-                draft.add_text(event, now)
+                raise TypeError(f"A model's stream gave a {type(event).__name__}, which is no delta or ModelResponse.")
             for channel in channels:
                 if channel.full:
                     clock.stop()

@@ -24,7 +24,8 @@ class Channel:
     def put(self, event: Event) -> None:
         if not self.closed:
             self.events.append(event)
-            self._wake_reader()
+            if self._reader is not None:
+                self._wake_reader()
 
     def stop_limiting(self) -> None:
         self._limited = False
