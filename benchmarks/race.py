@@ -113,7 +113,7 @@ def print_table(medians, rivals, routes):
         print(f"| {f'spanwise, {route}' if name == 'ours' else name.removeprefix('peer_')} | {' | '.join(cells)} |")
 
 
-def main(rounds="3", *chosen):
+def main(rounds="5", *chosen):
     races = {name: RACES[name] for name in chosen or RACES}
     entrants = dict.fromkeys(
         entrant for rivals, routes in races.values() for entrant in (*rivals, *(("ours", route) for route in routes))
