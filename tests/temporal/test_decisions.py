@@ -136,9 +136,12 @@ async def test_many_deciders_at_once_and_a_history_that_stays_short(site, pay, p
         last, *others = await site.paused(run)
         await asyncio.gather(*(run.decide({one.tool_use_id: True}) for one in others))
         await site.paused(run)
+        # Thirteen decisions make over a hundred events, so this ends only if the workflow starts afresh.
+        async with asyncio.timeout(60):
+            while len((await site.client.get_workflow_handle(run.workflow_id).fetch_history()).events) > 30:
+                await asyncio.sleep(0.1)
         await run.decide({last.tool_use_id: True})
         assert (await result).output == "Paid." and sorted(paid) == list(range(14))
-    assert len((await site.client.get_workflow_handle(run.workflow_id).fetch_history()).events) < 40
 
 
 @integration
