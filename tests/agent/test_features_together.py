@@ -14,6 +14,7 @@ from spanwise import (
     Budget,
     BudgetError,
     Citation,
+    Compactor,
     Conversation,
     InputText,
     MemoryStore,
@@ -227,6 +228,13 @@ async def test_words_before_a_search_are_not_part_of_a_structured_answer(pauses)
     parts = [event.output for event in await collect(stream) if event.type == "partial_output"]
     assert stream.result.output == River(name="Douro", km=897) and stream.result.citations == [SOURCE]
     assert {"name": "Douro"} in parts and parts[-1] == {"name": "Douro", "km": 897}
+
+
+async def test_a_summary_never_takes_the_start_of_a_paused_answer():
+    model = Searcher([OutputText("It is "), "pause"], [OutputText("long.")])
+    compactor = Compactor(5, keep_recent=0, model=always("So far."))
+    result = await Agent(model, middleware=[compactor]).run("How long is the Douro?")
+    assert result.output == "It is long."
 
 
 async def test_words_before_and_after_a_search_are_separate_paragraphs():

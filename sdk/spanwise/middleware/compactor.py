@@ -130,9 +130,9 @@ def _cut_point(items: Sequence[Item], keep: int) -> int:
     for cut in range(len(items) - keep, 0, -1):
         before = items[cut - 1]
         after = items[cut] if cut < len(items) else None
-        # A message that has not been answered yet is never summarised.
+        # Neither a message that has no answer yet, nor an answer that the provider has paused, is ever summarised.
         splits_input = isinstance(before, InputItem) and (after is None or isinstance(after, InputItem))
-        splits_response = isinstance(before, OutputItem) and isinstance(after, OutputItem)
+        splits_response = isinstance(before, OutputItem) and (after is None or isinstance(after, OutputItem))
         if not (splits_input or splits_response or isinstance(after, ResultItem)):
             return cut
     return 0
