@@ -17,10 +17,12 @@ from spanwise import (
     InputFile,
     InputText,
     McpTools,
+    Middleware,
     ModelFailure,
     ModelOutput,
     RetryStrategy,
     Supply,
+    ToolDef,
     ToolError,
     external_tool,
     register_global_tracer,
@@ -365,3 +367,27 @@ async def test_a_handoff_a_validator_and_a_specialists_mcp_server_replay(record)
     with replay(path):
         replayed = await build([], [], ["no-such-program"]).run("Go.")
     assert (replayed.history, replayed.agent) == (result.history, "expert")
+
+
+async def test_a_toolsets_tool_that_is_named_like_a_handoff_is_not_taken_for_one(record):
+    class Bank:
+        async def open(self): ...
+
+        async def close(self): ...
+
+        async def list_tools(self):
+            return [ToolDef(name, "", {"type": "object"}) for name in ("transfer_to_savings", "undo")]
+
+        async def call_tool(self, name, arguments):
+            return "Moved."
+
+    class UndoComesLater(Middleware):
+        def before_model(self, ctx, messages, tools):
+            tools[:] = [shown for shown in tools if shown.name != "undo" or results(messages)]
+
+    def build(*steps):
+        return Agent(ScriptedModel(steps), tools=[Bank()], middleware=[UndoComesLater()])
+
+    _, path = await record(build(call("transfer_to_savings"), "Done.").run("Go."))
+    with replay(path):
+        assert (await build().run("Go.")).output == "Done."

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,12 +55,12 @@ class RecordedRun(Struct):
     # Runs that a hook started.
     runs: list["RecordedRun"] = []
 
-    def definitions(self, start: int) -> list[ToolDef]:
-        """The tools that the calls from this one on were shown, until one of them hands the conversation off."""
+    def definitions(self, start: int, handoffs: Container[str]) -> list[ToolDef]:
+        """The tools that the calls from this one on were shown, until one of them uses a tool in `handoffs`."""
         rows: dict[str, Row] = {}
         for call in self.calls[start:]:
             rows |= {row["name"]: row for row in call.tools or ()}
-            if call.response and any(row.get("name", "").startswith("transfer_to_") for row in call.response.items):
+            if call.response and any(row.get("name") in handoffs for row in call.response.items):
                 break
         return [ToolDef(name, row.get("description") or "", row.get("parameters") or {}) for name, row in rows.items()]
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn, get_args
 
+from spanwise.agent.handoffs import HandoffTool
 from spanwise.agent.override import Place, overriding
 from spanwise.core.model_calls import label
 from spanwise.core.refusals import REFUSALS
@@ -295,7 +296,8 @@ class _RecordedToolset:
         if self._index or not runs:
             return []
         own = Toolbox(self._spec).by_name
-        return [tool for tool in runs[0].definitions(self._player.position) if tool.name not in own]
+        handoffs = {name for name, tool in own.items() if isinstance(tool, HandoffTool)}
+        return [tool for tool in runs[0].definitions(self._player.position, handoffs) if tool.name not in own]
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         raise ScriptError(f"{name} has no recorded result.")
