@@ -75,11 +75,22 @@ async def test_each_provider_gets_its_own_key_and_no_other(shorthand, server, mo
 
 @pytest.mark.parametrize("factory", [chat_completions_model, responses_model, litellm_model])
 async def test_a_generic_server_gets_nothing_from_the_environment(factory, server, monkeypatch, every_key):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: secret-gateway\nAuthorization: Bearer secret-token")
     monkeypatch.setenv("OPENAI_ORGANIZATION", "secret-organization")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "secret-project")
     server.script("Hi.")
     await Agent(factory("openai/local", base_url=server.url)).run("Hi")
     assert "secret-" not in str(server.requests[0])
+
+
+@pytest.mark.parametrize("name", ["openai/local", "azure/deployment", "deepinfra/some-model", "groq/some-model"])
+async def test_headers_meant_for_openai_never_replace_or_join_a_models_own(name, server, monkeypatch):
+    for_openai = "X-Gateway: secret-gateway\nx-team : secret-team\nAuthorization: Bearer secret-token"
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", for_openai)
+    server.script("Hi.")
+    await Agent(litellm_model(name, base_url=server.url, api_key=KEY, headers={"X-Team": "own-team"})).run("Hi")
+    sent = str(server.requests[0].headers)
+    assert "secret-" not in sent and KEY in sent and "own-team" in sent
 
 
 @pytest.mark.parametrize("route", ["chat_completions", "openai", "anthropic", "gemini", "litellm"])

@@ -1,6 +1,7 @@
-"""The HTTP clients that we hand to litellm, and the base URL that goes with them."""
+"""The HTTP clients that we hand to litellm, and the base URL and headers that go with them."""
 
 import importlib
+import os
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import parse_qsl
@@ -32,6 +33,17 @@ async def connection(prefix: str, base_url: str | None, key: str | None) -> dict
     raise ModelFailure(
         "client", f"litellm cannot add a path to a {prefix} base_url that has a query. Give the whole URL."
     )
+
+
+def without_openais_headers(headers: dict[str, str], key: str | None) -> dict[str, str]:
+    """`headers`, and a blank for each one that the OpenAI client would otherwise fill in from the environment."""
+    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
+    names = [line.partition(":")[0].strip().lower() for line in lines if ":" in line]
+    blanks = dict.fromkeys(["openai-organization", "openai-project", *names], "")
+    if key and "authorization" in blanks:
+        blanks["authorization"] = f"Bearer {key}"
+    given = {name.lower() for name in headers}
+    return {name: value for name, value in blanks.items() if name not in given} | headers
 
 
 @lru_cache(maxsize=64)

@@ -19,7 +19,7 @@ from spanwise.models.codecs.anthropic import fit_thinking, has_thinking_budget
 from spanwise.models.codecs.chat import ChatDecoder, ChatEncoder, Chunk
 from spanwise.models.codecs.decoder import Json, read_usage
 from spanwise.models.failures import cut_stream
-from spanwise.models.litellm.clients import NATIVE_PREFIXES, NO_TIMEOUT, connection
+from spanwise.models.litellm.clients import NATIVE_PREFIXES, NO_TIMEOUT, connection, without_openais_headers
 from spanwise.models.litellm.exceptions import classify_exception
 from spanwise.models.litellm.loader import litellm
 from spanwise.models.litellm.questions import map_parameters
@@ -203,8 +203,7 @@ class LitellmModel(ProviderModel):
         is_openai_compatible = prefix == "openai" and self.provider != "openai"
         base_url = endpoint.custom_url() or (endpoint.provider.default_url if is_openai_compatible else None)
         if prefix == "azure" or (self._may_get_openais_key() and (base_url or prefix not in _OPENAI_PREFIXES)):
-            # Blank, or the OpenAI client would fill them in from the environment.
-            headers = {"OpenAI-Organization": "", "OpenAI-Project": ""} | headers
+            headers = without_openais_headers(headers, key)
         return {
             "model": self._litellm_name,
             "api_key": key,
