@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from spanwise import Agent, Citation, Conversation, MemoryStore, ModelError, provider_tool, web_search
+from spanwise import Agent, Citation, Conversation, MemoryStore, ModelError, Usage, provider_tool, web_search
 from spanwise.models import model_info
 from tests.models.official import assert_official
 from tests.models.routes import ROUTES, make_model
@@ -79,11 +79,11 @@ async def test_a_providers_refusal_of_its_tool_is_named(route, words, server):
     assert (raised.value.kind, len(server.requests)) == ("unsupported_tool", 1)
 
 
-def claude_citing(*urls):
+def claude_citing(*urls, usage=None):
     cited = [
         {"type": "web_search_result_location", "url": url, "title": "Rivers", "cited_text": "897 km"} for url in urls
     ]
-    usage = {"input_tokens": 100, "output_tokens": 50, "server_tool_use": {"web_search_requests": 2}}
+    usage = usage or {"input_tokens": 100, "output_tokens": 50, "server_tool_use": {"web_search_requests": 2}}
     return events(
         {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "Long."}},
         *(
@@ -131,6 +131,21 @@ async def test_web_pages_are_cited_and_stored_and_nothing_else_is(route, citing,
     assert later.citations == [] and any(
         "example.com/douro" in (getattr(i, "citations", "") or "") for i in later.history
     )
+
+
+@pytest.mark.parametrize("route", ["anthropic", "litellm_anthropic"])
+@pytest.mark.parametrize("advisor", ["claude-opus-4-8", "claude-unlisted"])
+async def test_an_advisors_tokens_are_counted_at_its_own_price(route, advisor, server):
+    own, advice = {"input_tokens": 100, "output_tokens": 50}, {"input_tokens": 2000, "output_tokens": 30}
+    iterations = [{"type": "message", **own}, {"type": "advisor_message", "model": advisor, **advice}]
+    server.script(claude_citing(usage={**own, "iterations": iterations}))
+    usage = (await Agent(make_model(route, server)).run("How long?")).usage
+    assert (usage.input_tokens, usage.output_tokens, usage.complete) == (2100, 80, True)
+    if advisor == "claude-unlisted":
+        assert usage.cost is None
+    else:
+        haiku, opus = (model_info(f"anthropic:{name}").prices for name in ("claude-haiku-4-5", advisor))
+        assert usage.cost == pytest.approx(haiku.cost(Usage(**own)) + opus.cost(Usage(**advice)))
 
 
 async def test_geminis_search_is_a_call_in_the_history(server):

@@ -182,6 +182,14 @@ class ProviderModel(ABC):
         beside_tools = provider.schema_beside_tools and re.search(provider.schema_beside_tools, self.name)
         return bool(listing.row.get(provider.schema_column) and (beside_tools or not has_tools))
 
+    async def _billed(self, usage: Usage, decoder: Decoder) -> Usage:
+        """A response's usage and cost, with those of any other model that the provider consulted for it."""
+        total = self._priced(usage, decoder)
+        for name, used in decoder.consulted:
+            listing = await asyncio.to_thread(self._route.catalogue.listing, name)
+            total += replace(used, cost=listing.cost(used))
+        return total
+
     def _priced(self, usage: Usage, decoder: Decoder | None = None) -> Usage:
         """The usage with its cost. `decoder` has the audio tokens and searches, which are priced apart."""
         prices, listing = self._route.prices, self._listing

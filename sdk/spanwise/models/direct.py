@@ -102,7 +102,7 @@ class DirectModel(ProviderModel):
         except ModelFailure as error:
             failure = self._reportable(error, key, decoder.reported_usage() if decoder else UNREPORTED, quirks)
         else:
-            response.usage = self._priced(response.usage, decoder)
+            response.usage = await self._billed(response.usage, decoder)
             yield response
             return
         # Raised outside the `except` block, so that the original, which may quote the key, is not chained to it.

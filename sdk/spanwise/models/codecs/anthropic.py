@@ -155,25 +155,30 @@ class AnthropicDecoder(Decoder):
     def _read_usage(self, usage: Json | None, *, is_final: bool) -> None:
         self._counts |= {name: value for name, value in (usage or {}).items() if value is not None}
         counts = self._counts
-        # The totals leave out what the provider spent on compacting the conversation.
-        passes = [counts, *(each for each in counts.get("iterations", ()) if each.get("type") == "compaction")]
-
-        def total(name: str) -> int | None:
-            return sum(each.get(name) or 0 for each in passes) if name in counts else None
-
-        read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
-        input_tokens = (total("input_tokens") or 0) + (read or 0) + (written or 0)
-        output_tokens = total("output_tokens")
         self.searches = counts.get("server_tool_use", {}).get("web_search_requests") or 0
-        if input_tokens or output_tokens:
-            self.usage = Usage(
-                input_tokens=input_tokens,
-                output_tokens=output_tokens,
-                cache_read_tokens=read,
-                cache_write_tokens=written,
-                reasoning_tokens=counts.get("output_tokens_details", {}).get("thinking_tokens"),
-                complete=is_final and bool(usage),
-            )
+        total = _usage(counts, complete=is_final and bool(usage))
+        # The totals leave out what the provider spent on compacting the conversation, and on an advisor model.
+        self.consulted = []
+        for step in counts.get("iterations", ()):
+            if step.get("type") == "compaction":
+                total += _usage(step)
+            elif step.get("type") == "advisor_message":
+                self.consulted.append((step.get("model", ""), _usage(step)))
+        if total.input_tokens or total.output_tokens:
+            self.usage = total
+
+
+def _usage(counts: Json, *, complete: bool = True) -> Usage:
+    """Anthropic's `input_tokens` leaves out the cached ones, which ours includes."""
+    read, written = counts.get("cache_read_input_tokens"), counts.get("cache_creation_input_tokens")
+    return Usage(
+        input_tokens=(counts.get("input_tokens") or 0) + (read or 0) + (written or 0),
+        output_tokens=counts.get("output_tokens"),
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        reasoning_tokens=counts.get("output_tokens_details", {}).get("thinking_tokens"),
+        complete=complete,
+    )
 
 
 def _without_opaque_data(content: Any) -> Any:

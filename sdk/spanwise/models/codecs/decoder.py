@@ -79,6 +79,8 @@ class Decoder(ABC):
         self._audio_tokens = 0
         # How many web searches the provider bills for.
         self.searches = 0
+        # The name and usage of each other model that the provider consulted. `usage` leaves them out.
+        self.consulted: list[tuple[str, Usage]] = []
         # Sources that were given for the whole response. They go to its last text.
         self.citations: list[Json] = []
         # The provider's own word for why the answer ended.

@@ -161,7 +161,7 @@ class LitellmModel(ProviderModel):
                 cause = event_too_large()
             failure = self._reportable(cause, key, _usage(stream, tap) if tap else UNREPORTED, quirks)
         else:
-            response.usage = self._priced(response.usage, tap.decoder or decoder)
+            response.usage = await self._billed(response.usage, tap.decoder or decoder)
             yield response
             return
         finally:
