@@ -70,8 +70,9 @@ def _asked(run: Run) -> Hashable:
     if (last := run.input) is None:
         return None
     said = [item.content for item in run.messages if item.type in ("input_text", "input_file")]
-    earlier = said[: said.index(last)] if last in said else []
-    return (*earlier, last)
+    # The input may be several of these, with a blank line after each but the last.
+    start = next((index for index, each in enumerate(said) if f"{last}\n\n".startswith(f"{each}\n\n")), 0)
+    return (*said[:start], last)
 
 
 class Flip(Struct):

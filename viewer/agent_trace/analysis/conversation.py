@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, islice, repeat
 from operator import attrgetter
@@ -12,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent_trace import text
+from agent_trace.analysis.pairing import pair_up
 from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content
 from agent_trace.dialects.content import CallContent, ToolCall
@@ -93,7 +95,7 @@ class Conversations:
     def _members(self) -> dict[tuple[Node | None, Kind], list[Node]]:
         members: dict[tuple[Node | None, Kind], list[Node]] = {}
         for node in sorted(self.tree.nodes, key=attrgetter("start")):
-            members.setdefault((node.agent, node.kind), []).append(node)
+            members.setdefault((_owner(node), node.kind), []).append(node)
         return members
 
     @cached_property
@@ -105,7 +107,7 @@ class Conversations:
         return {agent: dict(sorted(messages.items())) for agent, messages in indexed.items()}
 
     def members(self, agent: Node | None, kind: Kind) -> list[Node]:
-        """An agent's own spans of one kind, in start order."""
+        """An agent's own spans of one kind, in start order. Given a tool, the calls that it made itself."""
         return self._members.get((agent, kind), [])
 
     def message_spans(self, agent: Node | None) -> Collection[Node]:
@@ -119,7 +121,7 @@ class Conversations:
 
     def _last_call_index(self, node: Node) -> int:
         """Among its agent's model calls: the node's own index, or that of the last call before it. -1 if none."""
-        calls = self.members(node.agent, Kind.MODEL)
+        calls = self.members(_owner(node), Kind.MODEL)
         index = bisect_right(calls, node.start, key=attrgetter("start")) - 1
         while node.kind is Kind.MODEL and calls[index] is not node:
             index -= 1
@@ -129,7 +131,7 @@ class Conversations:
         """The model call that led to a span; for an agent, its last."""
         if node.kind is Kind.AGENT:
             return next(reversed(self.members(node, Kind.MODEL)), None)
-        calls = self.members(node.agent, Kind.MODEL)
+        calls = self.members(_owner(node), Kind.MODEL)
         return calls[max(self._last_call_index(node), 0)] if calls else None
 
     def _child_items(self, node: Node) -> list[Item]:
@@ -191,7 +193,7 @@ class Conversations:
 
     def turn(self, call: Node) -> Turn:
         index = self._last_call_index(call)
-        before = self.call_content(self.members(call.agent, Kind.MODEL)[index - 1]) if index else None
+        before = self.call_content(self.members(_owner(call), Kind.MODEL)[index - 1]) if index else None
         now = self.call_content(call)
         return Turn(now, before, _shared_items(before, now.request) if before else 0)
 
@@ -217,7 +219,7 @@ class Conversations:
         if tool.span.facts.from_spanwise:
             return ToolCall(call.tool_use_id, self._recorded_arguments(tool), self._child_items(tool) or call.result)
         index, failed = self._last_call_index(tool), tool.span.failed
-        if index >= 0 and (answered := self._answered_calls(tool.agent, index).get(tool)):
+        if index >= 0 and (answered := self._answered_calls(_owner(tool), index).get(tool)):
             use, seen = answered
             failed = failed or any(item.is_error for item in call.result)
             # Without content capture, some SDKs still list the calls and results, but empty.
@@ -239,20 +241,17 @@ class Conversations:
         calls = self.members(agent, Kind.MODEL)
         following = calls[index + 1 : index + 2]
         uses = [item for item in self.call_content(calls[index]).response if item.type == "tool_use"]
-        results = [item for call in following for item in self.turn(call).new_items if item.is_result]
-        matched = {}
-        for tool in self.tools_after(agent, index):
-            call = content.tool_call(self.data(tool))
-            named = [use for use in uses if _simplified(use.name) == _simplified(tool.label)]
-            candidates = [use for use in uses if use.tool_use_id and use.tool_use_id == call.tool_use_id]
-            candidates += [use for use in named if canonical(use.content) == canonical(call.arguments or "")]
-            if use := next(iter(candidates or named), None):
-                uses.remove(use)
-                matched[tool] = (
-                    use,
-                    [item for item in results if use.tool_use_id and item.tool_use_id == use.tool_use_id],
-                )
-        return matched
+        results: dict[str, list[Item]] = defaultdict(list)
+        for item in (item for call in following for item in self.turn(call).new_items):
+            if item.is_result and item.tool_use_id:
+                results[item.tool_use_id].append(item)
+        recorded = {tool: content.tool_call(self.data(tool)) for tool in self.tools_after(agent, index)}
+        ran = {
+            tool: Item("tool_use", call.arguments or "", call.tool_use_id, tool.label)
+            for tool, call in recorded.items()
+        }
+        paired = pair_up(ran, dict(enumerate(uses)), _SAME_CALL)
+        return {tool: (uses[place], results[uses[place].tool_use_id]) for tool, place in paired.items()}
 
     def why_sent_back(self, node: Node) -> str:
         check = spanwise.failed_check(node.span.facts)
@@ -286,9 +285,23 @@ class Conversations:
         return content.tool_call(self.data(tool)).arguments if tool.span.facts.from_spanwise else self.arguments(tool)
 
 
+def _owner(node: Node) -> Node | None:
+    """The agent in whose conversation a span is. The calls that a tool makes itself are the tool's."""
+    in_tool = node.step and node.step.kind is Kind.TOOL and node.kind in (Kind.MODEL, Kind.TOOL)
+    return node.step if in_tool else node.agent
+
+
 def _simplified(name: str) -> str:
     """A span may have a tool's title where the model's call has its identifier."""
     return re.sub(r"\W+", "_", name.lower())
+
+
+# Keys by which a tool's span is known to answer a model's call, the surest first.
+_SAME_CALL: tuple[Callable[[Item], Hashable], ...] = (
+    lambda use: use.tool_use_id or None,
+    lambda use: (_simplified(use.name), canonical(use.content)),
+    lambda use: _simplified(use.name),
+)
 
 
 def _shared_items(before: CallContent, request: Sequence[Item]) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, islice
@@ -12,6 +12,7 @@ from itertools import groupby, islice
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations, common_prefix
 from agent_trace.analysis.findings import location
+from agent_trace.analysis.pairing import pair_up
 from agent_trace.analysis.transcript import answer, question
 from agent_trace.analysis.tree import UNKNOWN_DIALECT, Tree
 from agent_trace.dialects.items import Item, canonical
@@ -325,23 +326,15 @@ _LIKENESS: tuple[Callable[[Step], Hashable], ...] = (
     lambda step: (step.node.kind, step.fields["name"], step.fields.get("arguments")),
     lambda step: (step.node.kind, step.fields["name"]),
     # Another model or a renamed agent still does the same job; another tool does not.
-    lambda step: step.node.kind if step.node.kind in (Kind.MODEL, Kind.AGENT) else step,
+    lambda step: step.node.kind if step.node.kind in (Kind.MODEL, Kind.AGENT) else None,
 )
 
 
 def _match(before: list[Step], after: list[Step]) -> _Pairs:
     """Pair the steps of two batches, the most alike first."""
-    partners: dict[Step, Step] = {}
-    unmatched = dict.fromkeys(after)
-    for likeness in _LIKENESS:
-        waiting: dict[Hashable, deque[Step]] = defaultdict(deque)
-        for step in unmatched:
-            waiting[likeness(step)].append(step)
-        for step in before:
-            if step not in partners and (alike := waiting[likeness(step)]):
-                partners[step] = alike.popleft()
-                del unmatched[partners[step]]
-    return [*((step, partners.get(step)) for step in before), *((None, step) for step in unmatched)]
+    partners = pair_up({step: step for step in before}, {step: step for step in after}, _LIKENESS)
+    taken = set(partners.values())
+    return [*((step, partners.get(step)) for step in before), *((None, step) for step in after if step not in taken)]
 
 
 def _changed_lines(old: str, new: str) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations
 from agent_trace.analysis.findings import findings, root_cause
-from agent_trace.analysis.transcript import NOTICES, answer, question, transcript
+from agent_trace.analysis.transcript import NOTICES, answer, outermost_transcript, question
 from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import cases, content, scores
 from agent_trace.dialects.cases import Case
@@ -121,9 +121,7 @@ class Run:
     @property
     def messages(self) -> list[Item]:
         """The outermost agent's conversation: instructions, earlier turns, and then this run. Empty without content."""
-        agents: list[Any] = self._tree.agents or [None]
-        entries = (entry for agent in agents for entry in transcript(self._conversations, agent))
-        return [entry.item for entry in entries if entry.item.type not in NOTICES]
+        return [entry.item for entry in outermost_transcript(self._conversations) if entry.item.type not in NOTICES]
 
     @property
     def tool_calls(self) -> list[ToolCall]:

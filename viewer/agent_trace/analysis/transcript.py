@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import dropwhile, pairwise, takewhile
 
 from msgspec import Struct
 
@@ -36,6 +36,16 @@ def transcript(conversations: Conversations, agent: Node | None) -> Iterator[Ent
             yield notices.popleft()
         yield entry
     yield from notices
+
+
+def outermost_transcript(conversations: Conversations) -> Iterator[Entry]:
+    """That of each outermost agent in turn, without the history that one was handed by another."""
+    agents: Sequence[Node | None] = conversations.tree.agents or [None]
+    said: set[tuple[str, str, str]] = set()
+    for agent in agents:
+        entries = list(transcript(conversations, agent))
+        yield from (entry for entry in entries if not (entry.earlier and entry.item.meaning in said))
+        said.update(entry.item.meaning for entry in entries)
 
 
 def _notices(conversations: Conversations, agent: Node | None) -> Iterator[Entry]:
@@ -101,7 +111,15 @@ def _tool_results(conversations: Conversations, agent: Node | None, call_index: 
 
 
 def question(conversations: Conversations, whole: bool = False) -> str | None:
-    """What the user asked in this trace, rather than in the history before it. It may be a preview, unless `whole`."""
+    """What the user asked in this trace, rather than in the history before it.
+
+    With `whole`, it has every part of the question, in full. Otherwise it is the last part, and may be a preview.
+    """
+    parts = _question_parts(conversations, whole)
+    return "\n\n".join(parts if whole else parts[-1:]) or None
+
+
+def _question_parts(conversations: Conversations, whole: bool) -> list[str]:
     tree = conversations.tree
     agent = tree.agents[0] if tree.agents else None
     data = conversations.data(agent or tree.tops[0])
@@ -109,18 +127,31 @@ def question(conversations: Conversations, whole: bool = False) -> str | None:
     if agent and not needs_more and (asked := _last_input(content.call_content(data).request)):
         return asked
     # The message spans are tried before any request, to which middleware may have added messages of its own.
-    for node in reversed(list(conversations.message_spans(agent))):
-        is_given_text = node.label == "input_text" and spanwise.was_given(conversations.data(node))
-        if is_given_text and (item := conversations.message(node)):
-            return item.content
+    if asked := _last_given(conversations, agent):
+        return asked
     calls = conversations.members(agent, Kind.MODEL)
     if calls and (asked := _last_input(conversations.call_content(calls[0]).request)):
         return asked
-    return content.plain_input_output(data)[0] or None
+    return [content.plain_input_output(data)[0]]
 
 
-def _last_input(request: Sequence[Item]) -> str:
-    return next((item.content for item in reversed(request) if item.type == "input_text"), "")
+def _last_given(conversations: Conversations, agent: Node | None) -> list[str]:
+    """The caller's last text, after those that came with it."""
+    found: list[Node] = []
+    for node in reversed(list(conversations.message_spans(agent))):
+        is_given = node.label.startswith("input") and spanwise.was_given(conversations.data(node))
+        if found and (not is_given or node.span.facts.from_history != found[0].span.facts.from_history):
+            break
+        if is_given and node.label == "input_text":
+            found.append(node)
+    return [item.content for node in reversed(found) if (item := conversations.message(node))]
+
+
+def _last_input(request: Sequence[Item]) -> list[str]:
+    """The user's last text, after those that came with it."""
+    backwards = dropwhile(lambda item: item.type != "input_text", reversed(request))
+    together = takewhile(lambda item: item.type.startswith("input"), backwards)
+    return [item.content for item in together if item.type == "input_text" and item.content][::-1]
 
 
 def answer(conversations: Conversations, agent: Node | None) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from agent_trace import text
 from agent_trace.analysis.conversation import HOW_TO_CAPTURE, Conversations
 from agent_trace.analysis.findings import root_cause
-from agent_trace.analysis.transcript import HANDOFF, NOTICES, SENT_BACK, Entry, transcript
+from agent_trace.analysis.transcript import HANDOFF, NOTICES, SENT_BACK, Entry, outermost_transcript, transcript
 from agent_trace.analysis.tree import Tree
 from agent_trace.dialects import content, scores
 from agent_trace.dialects.items import INSTRUCTIONS, Item
@@ -99,6 +99,9 @@ def whole_trace(conversations: Conversations) -> Iterator[Block]:
             figures = text.dotted(node.status, text.duration(node.duration), describe_usage(node.total), caller)
             yield Block(figures, "muted")
             yield from entries(transcript(conversations, node))
+        elif conversations.members(node, Kind.MODEL):
+            yield from _title("Model calls inside the tool", node.label, "tool")
+            yield from entries(transcript(conversations, node))
     for node in tree.nodes:
         if node.kind is Kind.RETRIEVAL and (found := list(documents(conversations, node))):
             yield from _title("Retrieved by", node.label, "tool")
@@ -120,9 +123,8 @@ def conversation(traces: Sequence[Trace], start: int = 0) -> Iterator[Block]:
         if number > start + 1:
             yield Block()
         yield Block(lead=[(f"Run {number} of {len(traces)}", "bold"), status, figures], role="title")
-        agents: Sequence[Node | None] = tree.agents or [None]
         said: list[Entry] = []
-        for entry in (entry for agent in agents for entry in transcript(conversations, agent)):
+        for entry in outermost_transcript(conversations):
             if entry.item.type == INSTRUCTIONS:
                 is_repeated = entry.item.content == instructions
                 instructions = entry.item.content
