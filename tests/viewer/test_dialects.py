@@ -45,6 +45,19 @@ DIALECTS = {
             ("gen_ai.choice", 1, {"message": json.dumps(CHAT_OUT)}),
         ],
     ),
+    "pydantic-ai's first format": (
+        CURRENT
+        | {
+            "logfire.json_schema": "{}",
+            "events": json.dumps(
+                [
+                    *(each | {"event.name": f"gen_ai.{each['role']}.message"} for each in CHAT_IN),
+                    {"event.name": "gen_ai.choice", "message": CHAT_OUT},
+                ]
+            ),
+        },
+        [],
+    ),
     "older openllmetry": (
         OLDER
         | {"llm.request.type": "chat"}
@@ -193,6 +206,18 @@ USAGES = {
         },
         [30, 10, None],
     ),
+    "pydantic-ai 1": (
+        CURRENT
+        | {"gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 50, "logfire.json_schema": "{}"}
+        | {f"gen_ai.usage.details.{name}_tokens": count for name, count in (("cache_read", 30), ("reasoning", 20))},
+        [30, None, 20],
+    ),
+    "an input that cannot hold its cached tokens": (
+        CURRENT
+        | {"gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 50}
+        | {"gen_ai.usage.cache_read_input_tokens": 85, "gen_ai.usage.cache_creation_input_tokens": 10},
+        [85, 10, None],
+    ),
     "litellm, gemini": (
         {
             "llm.gemini.contents": "[]",
@@ -289,3 +314,16 @@ def test_one_new_file_adds_a_dialect(save, tmp_path):
     recording.span("work", None, 0, 9, {"acme.engine": "mini", "acme.in": 9, "acme.reply": "Hi."})
     script = f"import agent_trace; (r,) = agent_trace.load({str(save(recording))!r}); print(r.usage.tokens, r.output)"
     assert run_python(script, tmp_path, PYTHONPATH=str(package.parent)).stdout == "9 Hi.\n"
+
+
+@pytest.mark.parametrize(
+    ("agent_span", "tool_span"), [("agent run", "running tool"), ("invoke_agent a", "execute_tool t")]
+)
+def test_agents_and_tools_of_pydantic_ai_1_name_no_operation(agent_span, tool_span, save):
+    recording = Recording()
+    agent = recording.span(agent_span, None, 0, 9, {"logfire.msg": "a run", "agent_name": "a", "model_name": "mini"})
+    group = recording.span("running tools", agent, 1, 2, {"logfire.msg": "running 1 tool", "tools": ["t"]})
+    recording.span(tool_span, group, 1, 2, {"logfire.msg": "running tool: t", "gen_ai.tool.name": "t"})
+    recording.span("app", agent, 3, 4, {"logfire.msg": "saving", "agent_name": "a"})
+    kinds = [(span["kind"], span["label"]) for span in tree(save(recording))["spans"]]
+    assert kinds == [("agent", "a"), ("wrapper", "running tools"), ("tool", "t"), ("span", "app")]

@@ -4,7 +4,7 @@ import pytest
 
 from spanwise.models.litellm.loader import litellm
 from tests.viewer.driving import run, stats
-from tests.viewer.recording import Recording
+from tests.viewer.recording import Recording, set_attributes
 
 
 def call(recording, provider, model, given=1000, read=0, written=0, cost=None):
@@ -48,3 +48,19 @@ def test_reported_estimated_and_unknown_costs_are_kept_apart(save):
     assert 0 < found["estimated_cost"] < 0.01
     assert "at least ~$0.50" in run("tree", path).stdout
     assert "1 call estimated · 1 call without a price" in run("stats", path).stdout
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered", "priced_as"),
+    [
+        ("our-deployment", "gpt-4o-mini", "gpt-4o-mini"),
+        ("gpt-4o", "gpt-4o-mini", "gpt-4o-mini"),
+        ("gpt-4o", "not-in-the-file", "gpt-4o"),
+        ("azure/gpt-4o-mini", "gpt-4o-mini", "azure/gpt-4o-mini"),
+    ],
+)
+def test_the_price_is_that_of_the_model_that_answered(asked, answered, priced_as, save):
+    recording = call(Recording(), "openai", asked)
+    set_attributes(recording.spans[0], {"gen_ai.response.model": answered})
+    expected = stats(save(call(Recording(), "openai", priced_as)))["estimated_cost"]
+    assert expected and stats(save(recording))["estimated_cost"] == expected

@@ -160,6 +160,7 @@ class Facts(Struct, frozen=True, gc=False):
     label: str
     agent: str = ""
     model: str = ""
+    answering_model: str = ""  # as the response names it; `model` may be an alias or a deployment
     provider: str = ""
     error_type: str = ""
     retries: int = 0

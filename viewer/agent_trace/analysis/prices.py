@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agent_trace.dialects.dialect import to_amount
-from agent_trace.spans import Usage
+from agent_trace.spans import Facts, Usage
 
 _FILE = "model_prices_and_context_window_backup.json"
 _CHUNK, _LONGEST_ENTRY = 2**19, 2**16
@@ -46,13 +46,15 @@ class _Tier(NamedTuple):
     cache_write: float
 
 
-def with_estimate(usage: Usage, provider: str, model: str) -> Usage:
+def with_estimate(usage: Usage, facts: Facts) -> Usage:
     """Unchanged if the model's price or its input is not known."""
     given, output = usage.input_tokens, usage.output_tokens
     if given is None:
         return usage
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
-    for above, input_rate, output_rate, read_rate, write_rate in _tiers(provider, model):
+    for above, input_rate, output_rate, read_rate, write_rate in _tiers(
+        facts.provider, facts.model, facts.answering_model
+    ):
         if given > above:
             cost = (output or 0) * output_rate
             if read or written:
@@ -65,9 +67,12 @@ def with_estimate(usage: Usage, provider: str, model: str) -> Usage:
 
 
 @lru_cache(maxsize=1024)
-def _tiers(provider: str, model: str) -> list[_Tier]:
+def _tiers(provider: str, asked: str, answering: str) -> list[_Tier]:
     """The model's prices, with the tier for the longest prompts first."""
-    entry = next(filter(None, map(_entry, _names(provider.lower(), model))), {})
+    # The name that was asked for comes first only if it adds a route or a region, which have prices of their own.
+    models = (asked, answering) if asked.endswith(answering) else (answering, asked)
+    names = (name for model in models for name in _names(provider.lower(), model))
+    entry = next(filter(None, map(_entry, names)), {})
     found = [_tier(-math.inf, entry)]
     for match in filter(None, map(_LONG_PROMPT.fullmatch, entry)):
         rates = {rate: entry.get(rate + match[1], entry.get(rate)) for rate in _RATES}

@@ -3,6 +3,8 @@
 from functools import cached_property
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from agent_trace.analysis.prices import with_estimate
 from agent_trace.nodes import STEPS, Node, stand_in
 from agent_trace.spans import NO_USAGE, SECOND, Facts, Gap, Kind, Trace, Usage, combined
@@ -15,6 +17,7 @@ _LEAF: list[Node] = []
 _BY_START = attrgetter("start", "span.end", "span.span_id")
 NO_USAGE_REPORTED = Gap("the totals leave out model calls that reported no usage")
 UNKNOWN_DIALECT = Gap("the totals leave out what seems to be an agent's work, in a dialect that is not known")
+_CACHE_APART = Gap("this SDK leaves cached tokens out of the input; they were added only where they exceed it")
 
 
 class Tree:
@@ -186,7 +189,9 @@ class Tree:
             usage, facts = node.reported, node.span.facts
             # Agents and wrappers often repeat the usage below them.
             if usage is not NO_USAGE and (node.kind is _MODEL or node not in covered):
-                node.own = with_estimate(usage, facts.provider, facts.model) if usage.cost is None else usage
+                if usage.cache_read_tokens or usage.cache_write_tokens:
+                    usage = self._with_cache_in_input(node)
+                node.own = with_estimate(usage, facts) if usage.cost is None else usage
                 self.billed.append(node)
                 covered.add(node.parent)
             elif node.children and node in covered:
@@ -201,6 +206,15 @@ class Tree:
                 node.end = max([node.start, *last_seen])
         if uncounted:
             self._note_uncounted(uncounted)
+
+    def _with_cache_in_input(self, node: Node) -> Usage:
+        """Some SDKs pass on Anthropic's and Bedrock's input, which is without the cached tokens."""
+        usage = node.reported
+        cached = (usage.cache_read_tokens or 0) + (usage.cache_write_tokens or 0)
+        if usage.input_tokens is None or cached <= usage.input_tokens:
+            return usage
+        self.gaps.setdefault(_CACHE_APART, []).append(node)
+        return replace(usage, input_tokens=usage.input_tokens + cached)
 
     def _note_uncounted(self, uncounted: list[Node]) -> None:
         """Note a gap in the totals for each of these, unless a span above it has reported its usage."""

@@ -105,6 +105,7 @@ DIALECT = Dialect(
     facts={
         "agent": ("gen_ai.agent.name",),
         "model": ("gen_ai.request.model", "gen_ai.response.model"),
+        "answering_model": ("gen_ai.response.model",),
         "provider": ("gen_ai.provider.name", "gen_ai.system"),
         "error_type": ("error.type",),
     },
