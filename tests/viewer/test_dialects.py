@@ -251,7 +251,8 @@ def test_different_calls_that_nest_through_an_unknown_span_all_count(save):
 def test_three_spans_of_one_call_count_once(save):
     recording, parent = under_agent()
     for usage in (None, 9, None):
-        parent = recording.span("chat", parent, 0, 5, CURRENT | {"gen_ai.usage.input_tokens": usage})
+        reported = {"gen_ai.usage.input_tokens": usage, "gen_ai.usage.output_tokens": usage}
+        parent = recording.span("chat", parent, 0, 5, CURRENT | reported)
     found = stats(save(recording))
     assert (found["model_calls"], found["input_tokens"], found["complete"]) == (1, 9, True)
 

@@ -242,3 +242,15 @@ async def test_conversations_are_grouped_joined_and_stepped_through(tmp_path):
         await viewer.shows("run 3 of 3", "Answer 3.")
         await viewer.press("]")
         await viewer.shows("No later run")
+
+
+async def test_a_conversations_totals_say_when_they_leave_a_call_out(save):
+    first, second = conversation(["Hello.", "Again."])
+    unreported = dict.fromkeys(("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens", "spanwise.cost"))
+    set_attributes(second.named("chat mini")[0], unreported)
+    async with viewing(save(first.lines() + second.lines())) as viewer:
+        await viewer.shows("Again.")
+        await viewer.press("c")
+        await viewer.shows("1 conversation", "110+", "$0.0011+")
+        await viewer.press("enter")
+        await viewer.shows("110+ tokens · $0.0011+")

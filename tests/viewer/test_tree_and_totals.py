@@ -146,3 +146,36 @@ def test_a_total_that_leaves_a_call_out_says_so(save):
     assert "at least 550 tokens" in run("tree", path).stdout
     assert findings(path)["incomplete"].endswith("reported no usage (1 span)")
     assert not stats(path)["complete"] and stats(save(trip()))["complete"]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_call_that_reported_only_one_side_makes_the_total_incomplete(side, save):
+    recording = trip()
+    set_attributes(recording.named("chat mini")[0], {f"gen_ai.usage.{side}_tokens": None})
+    assert not stats(save(recording))["complete"]
+
+
+def test_a_skipped_record_makes_the_totals_incomplete(save):
+    found = stats(save(trip().lines().replace('"name": "chat mini"', '"name": 5', 1)))
+    assert (found["model_calls"], found["complete"]) == (4, False)
+    assert "skipped 1 record" in found["notes"][0]
+
+
+def test_a_cost_that_leaves_calls_out_is_marked_wherever_it_appears(save):
+    whole, partial = trip().score("good", 1), trip().score("good", 1)
+    set_attributes(partial.named("chat mini")[0], {"spanwise.cost": None})
+    before, after = save(whole), save(partial)
+    assert " 660  $0.0055+ " in run("list", after).stdout and "+" not in run("list", before).stdout
+    assert "no price" in findings(after)["incomplete"]
+    assert not stats(after)["complete"]
+    assert run("diff", before, after).stdout.endswith("cost $0.0066 → $0.0055+\n")
+    assert json.loads(run("compare", before, after, "--json").stdout)["after"]["cost"] is None
+
+
+@pytest.mark.parametrize(("errors", "status"), [((None, "Timeout"), "error"), (("Timeout", None), "recovered")])
+def test_without_an_agent_or_a_root_the_last_span_decides_the_outcome(errors, status, save):
+    recording, remote_caller = Recording(), {"spanId": "f" * 16}
+    for start, error in enumerate(errors):
+        recording.span("chat", remote_caller, start, start + 1, {"gen_ai.operation.name": "chat"}, error)
+    path = save(recording)
+    assert (tree(path)["status"], "root_cause" in findings(path)) == (status, status == "error")

@@ -290,7 +290,7 @@ def stats(as_json: bool, **options: Any) -> None:
     chosen = _Chosen(**options)
     totals = Totals(chosen.brief_trees(chosen.traces()))
     _print(
-        [text.to_json(documents.stats_document(totals, chosen.store.skipped_records))]
+        [text.to_json(documents.stats_document(totals, chosen.store.skipped_records, chosen.store.unread))]
         if as_json
         else plain.stats_lines(totals)
     )

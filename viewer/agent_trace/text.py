@@ -123,6 +123,11 @@ def cost(usage: Usage) -> str:
     return f"~{shown}"
 
 
+def at_least(figure: str, is_short: bool) -> str:
+    """With a plus after a figure that leaves something out."""
+    return f"{figure}+" if figure and is_short else figure
+
+
 def clock(nanoseconds: int, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
     return datetime.fromtimestamp(nanoseconds // SECOND).strftime(layout)
 

@@ -24,6 +24,9 @@ class Sample:
         self.trace, self.case = trace, cases.case_of(trace)
         self.failed = tree.status in ("error", "unfinished")
         self.duration, self.usage = tree.end - tree.start, tree.usage
+        # A figure that leaves calls out would pass for a saving.
+        self.tokens = None if tree.lacks_tokens else tree.usage.tokens
+        self.cost = None if tree.lacks_cost else tree.usage.spent
         self.scores = scores.latest(scores.evaluations(trace))
 
     def value(self, name: str, floor: float) -> float | None:
@@ -204,14 +207,15 @@ def _per_run(groups: Sequence[list[Sample]]) -> PerRun:
     def mean(figure: Callable[[Sample], float | None]) -> float | None:
         # A run that failed with no figure did so before any model answered, and counts as 0.
         unknown = [sample for runs in groups for sample in runs if figure(sample) is None]
-        if len(unknown) == sum(map(len, groups)) or not all(sample.failed for sample in unknown):
+        cost_nothing = all(sample.failed and not sample.usage.tokens for sample in unknown)
+        if len(unknown) == sum(map(len, groups)) or not cost_nothing:
             return None
         return fmean(fmean(figure(sample) or 0 for sample in runs) for runs in groups)
 
     return PerRun(
         failed=mean(lambda sample: sample.failed) or 0,
         duration=mean(lambda sample: sample.duration) or 0,
-        tokens=mean(lambda sample: sample.usage.tokens),
-        cost=mean(lambda sample: sample.usage.spent),
+        tokens=mean(lambda sample: sample.tokens),
+        cost=mean(lambda sample: sample.cost),
         cost_is_estimate=any(sample.usage.estimated_cost is not None for runs in groups for sample in runs),
     )

@@ -159,12 +159,14 @@ class Diff:
     def figures(self) -> str:
         old, new = self.before, self.after
         estimated = any(tree.usage.estimated_cost is not None for tree in (old, new))
+
+        def dollars(cost: float) -> str:
+            return ("~" if estimated else "") + text.dollars(cost)
+
         return text.dotted(
             _change("time", old.end - old.start, new.end - new.start, text.duration),
-            _change("tokens", old.usage.tokens, new.usage.tokens, lambda number: f"{number:,}"),
-            _change(
-                "cost", old.usage.spent, new.usage.spent, lambda cost: ("~" if estimated else "") + text.dollars(cost)
-            ),
+            _change("tokens", old.usage.tokens, new.usage.tokens, "{:,}".format, (old.lacks_tokens, new.lacks_tokens)),
+            _change("cost", old.usage.spent, new.usage.spent, dollars, (old.lacks_cost, new.lacks_cost)),
         )
 
 
@@ -175,11 +177,21 @@ def _changed_by_itself(pair: Pair) -> bool:
     return bool(pair.changes.keys() - {"outcome", "result"})
 
 
-def _change(name: str, old: float | None, new: float | None, show: Callable[[float], str]) -> str:
+def _change(
+    name: str,
+    old: float | None,
+    new: float | None,
+    show: Callable[[float], str],
+    short: tuple[bool, bool] = (False, False),
+) -> str:
+    """`short` says which of the two figures leave something out."""
     if old is None and new is None:
         return ""
-    share = f" ({(new - old) / old:+.0%})" if old and new is not None and abs(new - old) >= old / 200 else ""
-    return f"{name} {'unknown' if old is None else show(old)} → {'unknown' if new is None else show(new)}{share}"
+    before = "unknown" if old is None else text.at_least(show(old), short[0])
+    after = "unknown" if new is None else text.at_least(show(new), short[1])
+    if not old or new is None or any(short) or abs(new - old) < old / 200:
+        return f"{name} {before} → {after}"
+    return f"{name} {before} → {after} ({(new - old) / old:+.0%})"
 
 
 def _all_fields(conversations: Conversations) -> _Fields:

@@ -37,7 +37,7 @@ class Finding(Struct):
 
 def findings(conversations: Conversations) -> list[Finding]:
     """The gravest first."""
-    faults = (_failures, _stuck, _gaps, _cut_off, _sent_back, _set_aside, _retries, _skipped, _slot_waits)
+    faults = (_failures, _stuck, _gaps, _unpriced, _cut_off, _sent_back, _set_aside, _retries, _skipped, _slot_waits)
     habits = (_repeated_calls, _context_growth)
     searches = (*faults, *habits, _paused, _resumed, _decisions, _handoffs, _provider_calls, _slowest_and_costliest)
     found = (finding for search in searches for finding in islice(search(conversations), _MOST_OF_A_KIND))
@@ -123,6 +123,14 @@ def _gaps(conversations: Conversations) -> Iterator[Finding]:
             yield Finding("incomplete", "warning", "Incomplete", summary, first)
         else:
             yield Finding("corrected", "info", "Corrected", summary, first)
+
+
+def _unpriced(conversations: Conversations) -> Iterator[Finding]:
+    tree = conversations.tree
+    if tree.unpriced and tree.usage.spent is not None:
+        call = min(tree.unpriced, key=lambda node: node.order)
+        summary = f"the cost leaves out {text.plural(len(tree.unpriced), 'call')} with no price: {location(call)}"
+        yield Finding("incomplete", "warning", "Incomplete", summary, call)
 
 
 def _cut_off(conversations: Conversations) -> Iterator[Finding]:

@@ -31,6 +31,8 @@ class Summary(Struct, gc=False):
     status: str
     duration: int
     usage: Usage
+    lacks_tokens: bool
+    lacks_cost: bool
     steps: frozenset[tuple[Kind, str]]
     scores: tuple[Evaluation, ...]
     input: str | None = None
@@ -80,6 +82,8 @@ class Summaries:
             status=parts[worst].status,
             duration=sum(part.duration for part in parts),
             usage=combined([part.usage for part in parts]),
+            lacks_tokens=any(part.lacks_tokens for part in parts),
+            lacks_cost=any(part.lacks_cost for part in parts),
             steps=frozenset(),
             scores=tuple(scores.latest(each for part in parts for each in part.scores).values()),
             input=self.of(traces[0], with_text).input,
@@ -100,6 +104,8 @@ def summarise(tree: Tree, with_text: bool) -> Summary:
         tree.status,
         duration,
         tree.usage,
+        tree.lacks_tokens,
+        tree.lacks_cost,
         _interned(frozenset(steps)),
         latest,
     )

@@ -117,6 +117,11 @@ class Totals:
             if failed:
                 group.errors += 1
 
+    @property
+    def calls_left_out_of_cost(self) -> int:
+        """0 if there is no cost at all, since then none can mislead."""
+        return 0 if self.usage.spent is None else self.unpriced_calls - self.estimated_calls
+
     def calls(self, kind: Kind) -> int:
         return sum(len(group.durations) for group in self.groups[kind].values())
 

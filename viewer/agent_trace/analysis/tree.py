@@ -17,6 +17,7 @@ _LEAF: list[Node] = []
 _BY_START = attrgetter("start", "span.end", "span.span_id")
 NO_USAGE_REPORTED = Gap("the totals leave out model calls that reported no usage")
 UNKNOWN_DIALECT = Gap("the totals leave out what seems to be an agent's work, in a dialect that is not known")
+_HALF_REPORTED = Gap("the totals leave out the input or the output of model calls that did not report it")
 _CACHE_APART = Gap("this SDK leaves cached tokens out of the input; they were added only where they exceed it")
 
 
@@ -49,6 +50,21 @@ class Tree:
     @cached_property
     def usage(self) -> Usage:
         return combined([node.own for node in self.billed])
+
+    @property
+    def lacks_tokens(self) -> bool:
+        """Whether the run may have used more tokens than `usage` has."""
+        return any(gap.leaves_out for gap in self.gaps)
+
+    @cached_property
+    def unpriced(self) -> list[Node]:
+        """The spans that used tokens and have no cost, reported or estimated."""
+        return [node for node in self.billed if node.own.spent is None and node.own.tokens]
+
+    @property
+    def lacks_cost(self) -> bool:
+        """Whether the run may have cost more than `usage` has."""
+        return self.lacks_tokens or bool(self.unpriced)
 
     def below(self, node: Node) -> list[Node]:
         """The node and its descendants, parents first."""
@@ -87,10 +103,15 @@ class Tree:
     def has_messages(self) -> bool:
         return any(node.kind is Kind.MESSAGE for node in self.nodes)
 
-    @staticmethod
-    def decides_outcome(node: Node) -> bool:
-        """Whether the run fails if this span does: it is a root, or an outermost agent."""
-        return node.parent is None or (node.step is None and node.kind is Kind.AGENT)
+    def decides_outcome(self, node: Node) -> bool:
+        """Whether the run fails if this span does: it is a root or an outermost agent, or stands in for both."""
+        if node.parent is None or (node.step is None and node.kind is Kind.AGENT):
+            return True
+        return node.parent.kind is Kind.MISSING and not self.agents and node is self._last_top
+
+    @cached_property
+    def _last_top(self) -> Node:
+        return max(self.tops, key=attrgetter("end"))
 
     def _link(self) -> list[Node]:
         """Join each node to its parent, let dialects mend the shape, and return the roots."""
@@ -193,6 +214,8 @@ class Tree:
                     usage = self._with_cache_in_input(node)
                 node.own = with_estimate(usage, facts) if usage.cost is None else usage
                 self.billed.append(node)
+                if (usage.input_tokens is None or usage.output_tokens is None) and _is_whole_call(node):
+                    self.gaps.setdefault(_HALF_REPORTED, []).append(node)
                 covered.add(node.parent)
             elif node.children and node in covered:
                 covered.add(node.parent)
@@ -313,6 +336,10 @@ def covered_time(intervals: list[tuple[int, int]]) -> int:
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return total
+
+
+def _is_whole_call(node: Node) -> bool:
+    return node.kind is _MODEL and node.status == "ok"
 
 
 def _merge_calls(outer: Node, inners: list[Node]) -> None:

@@ -121,11 +121,9 @@ def describe_usage(usage: Usage) -> str:
 
 
 def describe_trace(tree: Tree) -> str:
-    leaves_out = any(gap.leaves_out for gap in tree.gaps)
-    partly_priced = leaves_out or any(node.own.tokens and node.own.spent is None for node in tree.billed)
     tokens, cost = text.count(tree.usage.tokens), text.cost(tree.usage)
     return text.dotted(
         text.duration(tree.end - tree.start),
-        tokens and (f"at least {tokens} tokens" if leaves_out else f"{tokens} tokens"),
-        cost and (f"at least {cost}" if partly_priced else cost),
+        tokens and (f"at least {tokens} tokens" if tree.lacks_tokens else f"{tokens} tokens"),
+        cost and (f"at least {cost}" if tree.lacks_cost else cost),
     )

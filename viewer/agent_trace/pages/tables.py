@@ -22,7 +22,7 @@ def headline(totals: Totals) -> list[str]:
         text.plural(totals.calls(Kind.MODEL), "model call"),
         text.plural(totals.calls(Kind.TOOL), "tool call"),
     )
-    unpriced = totals.unpriced_calls - totals.estimated_calls if totals.usage.spent is not None else 0
+    unpriced = totals.calls_left_out_of_cost
     usage = text.dotted(
         describe_usage(totals.usage) or "no usage reported",
         f"{text.plural(totals.estimated_calls, 'call')} estimated" if totals.estimated_calls else "",
@@ -60,8 +60,8 @@ def _cells(kind: Kind, group: Group) -> list[str]:
 def figures(summary: Summary) -> dict[str, str]:
     return {
         "duration": text.duration(summary.duration),
-        "tokens": text.count(summary.usage.tokens),
-        "cost": text.cost(summary.usage),
+        "tokens": text.at_least(text.count(summary.usage.tokens), summary.lacks_tokens),
+        "cost": text.at_least(text.cost(summary.usage), summary.lacks_cost),
     }
 
 

@@ -21,7 +21,7 @@ from agent_trace.formats import otlp_json
 from agent_trace.nodes import Node
 from agent_trace.pages.tables import notes
 from agent_trace.spans import SECOND, Kind, Trace, Usage, read_logs
-from agent_trace.text import one_line, to_json
+from agent_trace.text import one_line, plural, to_json
 
 _RUN_FIELDS = [
     name for name, member in vars(Run).items() if isinstance(member, property | cached_property) and name[0] != "_"
@@ -184,7 +184,10 @@ def _reported(usage: Usage) -> dict[str, Any]:
     return {name: value for name, value in _usage(usage).items() if value is not None}
 
 
-def stats_document(totals: Totals, skipped_records: int) -> dict[str, Any]:
+def stats_document(totals: Totals, skipped_records: int, unread: list[str]) -> dict[str, Any]:
+    """`unread` says what the sources hold that is not among the traces."""
+    unpriced = totals.calls_left_out_of_cost
+    missing = [*unread, f"the cost leaves out {plural(unpriced, 'call')} with no price"] if unpriced else unread
     return {
         "traces": totals.traces,
         "spans": totals.spans,
@@ -196,8 +199,8 @@ def stats_document(totals: Totals, skipped_records: int) -> dict[str, Any]:
         **_usage(totals.usage),
         "unpriced_calls": totals.unpriced_calls,
         "estimated_calls": totals.estimated_calls,
-        "complete": not any(gap.leaves_out for gap in totals.gaps),
-        "notes": notes(totals),
+        "complete": not missing and not any(gap.leaves_out for gap in totals.gaps),
+        "notes": notes(totals) + missing,
         "skipped_records": skipped_records,
         **{f"by_{kind}": {name: _group(kind, group) for name, group in totals.ranked(kind)} for kind in totals.groups},
     }

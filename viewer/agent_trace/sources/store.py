@@ -31,13 +31,19 @@ class Store:
         return self.skipped + len(self.half_written)
 
     @property
-    def warnings(self) -> list[str]:
+    def unread(self) -> list[str]:
+        """The warnings which mean that spans may be missing."""
         warnings = [self.notice] if self.notice else []
         if self.refused:
             warnings.append(f"gave up on {plural(len(self.refused), 'file')} ({self.refused[0]})")
         if skipped := self.skipped_records:
             cause = self.first_skip or f"the last is incomplete, in {min(self.half_written.copy(), default='')}"
             warnings.append(f"skipped {plural(skipped, 'record')} ({cause})")
+        return warnings
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = self.unread
         if self.stray_logs:
             warnings.append(f"left out {plural(self.stray_logs, 'GenAI log record')} with no trace id")
         if problems := list(self.unreadable.problems.values()):

@@ -83,10 +83,10 @@ class ConversationScreen(ViewerScreen):
 
     def _draw_run(self, index: int, width: int) -> Line:
         trace, summary = self._runs[index]
-        figures = "".join(f"{each:>9}" for each in tables.figures(summary).values())
+        figures = "".join(f"{each:>10}" for each in tables.figures(summary).values())
         start = [(f"{index + 1:>3} ", "muted"), (f"{STATUS_MARKS[summary.status]} ", summary.status)]
         start.append((text.clock(trace.start, "%H:%M:%S "), "muted"))
-        return spread([*start, *tables.input_or_error(summary, width - 42)], [(figures, "")], width)
+        return spread([*start, *tables.input_or_error(summary, width - 45)], [(figures, "")], width)
 
     def action_step(self, step: int) -> None:
         self._rows.action_move(step)

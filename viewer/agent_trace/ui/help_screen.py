@@ -69,7 +69,7 @@ class HelpScreen(ViewerScreen):
 def _help() -> Iterator[Block]:
     yield Block(lead=[(f"{GLYPHS[kind]} {kind}  ", kind) for kind in _EXPLAINED])
     yield Block("∥ in parallel  ↻ retry  ↪ fallback  ✗ failed  ▶ running  +N folded", "muted")
-    yield Block("#N turn  → handoff  ~$ estimated cost", "muted")
+    yield Block("#N turn  → handoff  ~$ estimated cost  $1.00+ at least", "muted")
     for title, keys in KEYS.items():
         yield Block()
         yield Block(title.upper(), "muted bold")

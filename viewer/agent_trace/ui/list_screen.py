@@ -235,7 +235,7 @@ class ListScreen(ViewerScreen):
         widths["input"] = 0  # holds its place in the order; it gets what is left
         if self._loader.store.has_scores:
             widths["scores"] = width // 6
-        widths |= {"duration": 10, "tokens": 8, "cost": 9}
+        widths |= {"duration": 10, "tokens": 8, "cost": 10}
         if not wide and self._column != "tokens" and widths.keys() & {"runs", "scores"}:
             del widths["tokens"]
         return widths | {"input": max(width - sum(widths.values()), 0)}
