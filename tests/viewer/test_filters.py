@@ -45,6 +45,8 @@ def path(tmp_path_factory):
         ('-"hello there"', "planner"),
         ("-tool:weather", "breaker greeter"),
         ('"error:"', ""),
+        ('"OR" trip', "planner"),
+        ('plan "12:30"', ""),
     ],
 )
 def test_terms(where, agents, path):
@@ -56,6 +58,8 @@ def test_terms(where, agents, path):
     [
         *("status:failed", "status:r", "agnet:x", "costs>1", "-agnet:x", "tenant=acme"),
         *("cost>cheap", "cost>0,010", "tokens:5", "since:yesterday", ">2", "attr:", "attr:n>1", "score:helpful<low"),
+        *("!tool:weather", "--status:error", "(status:error", "user-id=7", "status:ok OR status:error", "NOT hotel"),
+        "'two words'",
     ],
 )
 @pytest.mark.parametrize("command", ["list", "view"])

@@ -18,7 +18,8 @@ TERMS = (
     "status:STATUS, since:1h, >2s, cost>0.01, tokens>5000, attr:KEY=VALUE, score:NAME<1, and -term to negate one"
 )
 _Test = Callable[[Trace], bool]
-_TERM = re.compile(r'(?:[^\s"]|"[^"]*"?)+')
+_QUOTED = re.compile('"[^"]*"?')
+_TERM = re.compile(rf'(?:[^\s"]|{_QUOTED.pattern})+')
 _COMPARISON = re.compile(r"(.*?)([<>!]=|[<>=])(.*)", re.DOTALL)
 _QUANTITY = re.compile(r"\$?(\d[\d,]*\.?\d*|\.\d+)([a-z]*)")
 _OPERATORS = {
@@ -47,7 +48,10 @@ class TraceFilter:
         self._summaries = summaries
         # The first score that a term names, in lower case.
         self.score_name = ""
-        self._tests = [self._signed(term) for term in _TERM.findall(query.lower())]
+        terms = _TERM.findall(query)
+        if operators := [term for term in terms if term in ("AND", "OR", "NOT")]:
+            raise ViewerError(f"there is no {operators[0]}: every term must hold. The terms are {TERMS}.")
+        self._tests = [self._signed(term.lower()) for term in terms]
         self._verdicts: dict[str, tuple[int, bool]] = {}
 
     def admits(self, trace: Trace) -> bool:
@@ -69,6 +73,8 @@ class TraceFilter:
             return self._figure("duration", plain)
         named = re.match(r"([a-z_][\w.]*)(:|(?=[<>=]|!=))", term)
         if not named:
+            if re.search(r"^'|[:=<>]", _QUOTED.sub("", term)):
+                raise _not_a_term(plain)
             return _has_text(plain)
         field, value = named[1], plain[named.end() :]
         # Only a figure may come without a colon, as in `cost>0.01`.
@@ -92,7 +98,7 @@ class TraceFilter:
                 return _has_attribute(value)
             case "score":
                 return self._has_score(value)
-        raise ViewerError(f"{plain!r} is not a filter term; in quotes it is searched for. The terms are {TERMS}.")
+        raise _not_a_term(plain)
 
     def _figure(self, name: str, comparison: str) -> _Test:
         figure, units, how = _FIGURES[name]
@@ -137,6 +143,10 @@ class TraceFilter:
 
         # Scores are log records, so a trace with none needs no summary.
         return lambda trace: bool(trace.logs) and any(map(holds, self._summaries.of(trace).scores))
+
+
+def _not_a_term(term: str) -> ViewerError:
+    return ViewerError(f"{term!r} is not a filter term; in double quotes it is searched for. The terms are {TERMS}.")
 
 
 def _quantity(written: str, units: dict[str, int], how: str) -> float:
