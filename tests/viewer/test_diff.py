@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from tests.viewer.driving import run
-from tests.viewer.recording import Recording, greeting, set_attributes, trip
+from tests.viewer.recording import Recording, conversation, greeting, said, set_attributes, trip
 
 
 def test_ids_timings_and_scheduling_do_not_count(save):
@@ -146,3 +146,28 @@ def test_choosing_traces_in_one_file(save):
     path = save(first.lines() + greeting(at=9, question="Bye.").lines())
     assert "prompt changed" in run("diff", f"{path}@{first.trace_id[:8]}", f"{path}@last", status=1).stdout
     assert f"choose one with {path}@ID" in run("diff", path, path, status=2).stderr
+
+
+def test_an_answer_that_middleware_changed_differs(save):
+    edited = greeting()
+    set_attributes(edited.spans[0], {"gen_ai.output.messages": said("assistant", "Redacted.")})
+    output = run("diff", save(greeting()), save(edited), status=1).stdout
+    assert "agent greeter: answer changed" in output and "+ Redacted." in output
+
+
+def test_an_id_that_the_user_gave_in_an_earlier_turn_counts(save):
+    before, after = (save(conversation([f"My order is {uuid.UUID(int=n)}.", "Cancel it."])[1]) for n in (1, 2))
+    run("diff", before, after, status=1)
+
+
+def test_runs_are_not_called_the_same_unless_all_was_compared(save):
+    def same(before, after):
+        return json.loads(run("diff", save(before), save(after), "--json").stdout)["same"]
+
+    yes, no = Recording(), Recording()
+    yes.span("ask", None, 0, 9, {"acme.reply": "Yes."})
+    no.span("ask", None, 0, 9, {"acme.reply": "No."})
+    assert "Same behaviour" not in run("diff", save(yes), save(no)).stdout
+    assert same(yes, no) is None
+    assert same(trip(capture=False), trip(answer="Other.")) is None
+    assert same(trip(), trip()) is True

@@ -13,7 +13,7 @@ from agent_trace import text
 from agent_trace.analysis.conversation import Conversations, common_prefix
 from agent_trace.analysis.findings import location
 from agent_trace.analysis.pairing import pair_up
-from agent_trace.analysis.transcript import answer, question
+from agent_trace.analysis.transcript import answer, outermost_transcript, question
 from agent_trace.analysis.tree import UNKNOWN_DIALECT, Tree
 from agent_trace.dialects.items import Item, canonical
 from agent_trace.nodes import STEPS, Node
@@ -73,6 +73,8 @@ class Pair:
         """Something that this step said or was given could not be compared."""
         if not (self.before and self.after):
             return False
+        if self.before.node.kind is Kind.AGENT and self.before.batches:
+            return False  # its steps tell
         needed = _CONTENT_FIELDS.get(self.before.node.kind, set())
         if self.before.node.span.failed:
             needed = needed - {"answer", "result"}
@@ -120,7 +122,7 @@ class Diff:
         self.masked_ids = _mask_fresh_ids(sides, fields)
         self.pairs = _align(*map(_outermost_steps, sides, fields))
         self.steps_without_content = sum(pair.lacks_content for pair in self.pairs)
-        self.is_unknown_dialect = any(UNKNOWN_DIALECT in tree.gaps for tree in (before, after))
+        self.is_unknown_dialect = any(UNKNOWN_DIALECT in tree.gaps or not tree.steps_under for tree in (before, after))
         self.compares_content = not self.steps_without_content and not self.is_unknown_dialect
         self.differences = [pair for pair in self.pairs if pair.state != "same"]
         # An agent's outcome follows from its steps, so it is the first divergence only when they are all alike.
@@ -171,10 +173,10 @@ class Diff:
 
 
 def _changed_by_itself(pair: Pair) -> bool:
-    """False if only the outcome or result changed, of a step whose inner steps may explain that."""
+    """False if only the outcome, result or answer changed, of a step whose inner steps may explain that."""
     if not (pair.changes and pair.step.batches):
         return True
-    return bool(pair.changes.keys() - {"outcome", "result"})
+    return bool(pair.changes.keys() - {"outcome", "result", "answer"})
 
 
 def _change(
@@ -222,15 +224,23 @@ def _mask_fresh_ids(sides: list[Conversations], fields: list[_Fields]) -> int:
     """
     texts = ([value for each in side.values() for value in each.values()] for side in fields)
     found = [{match for value in side for match in _ID.findall(value)} for side in texts]
-    given = {match for side in sides for match in _ID.findall(question(side, whole=True) or "")}
-    fresh = (found[0] ^ found[1]) - given
+    fresh = found[0] ^ found[1]
     if not fresh:
         return 0
+    fresh -= {match for side in sides for said in _user_texts(side) for match in _ID.findall(said)}
     for side in fields:
         for step_fields in side.values():
             for name, value in step_fields.items():
                 step_fields[name] = _ID.sub(lambda match: "<id>" if match[0] in fresh else match[0], value)
     return len(fresh)
+
+
+def _user_texts(conversations: Conversations) -> Iterator[str]:
+    """The question, and what the user said in the turns before it."""
+    yield question(conversations, whole=True) or ""
+    for entry in outermost_transcript(conversations):
+        if entry.earlier and entry.item.type == "input_text":
+            yield entry.item.content
 
 
 def _outermost_steps(conversations: Conversations, fields: _Fields) -> list[list[Step]]:
@@ -281,8 +291,11 @@ def _fields(conversations: Conversations, node: Node) -> dict[str, str]:
             fields["arguments"] = text.pretty(canonical(call.arguments))
         if call.result or (call.arguments is not None and node.span.facts.from_spanwise):
             fields["result"] = "\n".join(item.content for item in call.result)
-    elif not conversations.members(node, Kind.MODEL) and (said := answer(conversations, node)):
-        fields["answer"] = said  # of an agent that somebody else hosts
+    else:
+        # Middleware may have changed what the model said, and a hosted agent has no model calls.
+        has_own_answer = node.span.facts.from_spanwise or not conversations.members(node, Kind.MODEL)
+        if has_own_answer and (said := answer(conversations, node)) is not None:
+            fields["answer"] = said
     return fields
 
 

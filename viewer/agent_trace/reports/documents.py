@@ -218,8 +218,9 @@ def _group(kind: Kind, group: Group) -> dict[str, Any]:
 
 
 def diff_document(diff: Diff) -> dict[str, Any]:
+    is_known = diff.differences or diff.compares_content
     return {
-        "same": not diff.differences,
+        "same": not diff.differences if is_known else None,
         "compared_content": diff.compares_content,
         "not_compared": diff.not_compared(),
         "before": _summary(diff.before),
