@@ -9,7 +9,7 @@ import pytest
 import agent_trace
 from tests.support.checks import run_python
 from tests.viewer.driving import findings, replay, shown, stats, tree
-from tests.viewer.recording import Recording
+from tests.viewer.recording import Recording, set_attributes
 
 CURRENT_IN = [
     {"role": "system", "parts": [{"type": "text", "content": "Be brief."}]},
@@ -328,3 +328,14 @@ def test_agents_and_tools_of_pydantic_ai_1_name_no_operation(agent_span, tool_sp
     recording.span("app", agent, 3, 4, {"logfire.msg": "saving", "agent_name": "a"})
     kinds = [(span["kind"], span["label"]) for span in tree(save(recording))["spans"]]
     assert kinds == [("agent", "a"), ("wrapper", "running tools"), ("tool", "t"), ("span", "app")]
+
+
+@pytest.mark.parametrize(
+    ("claimed", "system", "complete"), [(9, "", True), (50, "", False), (50, "strands-agents", True)]
+)
+def test_an_agent_that_reports_more_than_its_calls_makes_the_total_incomplete(claimed, system, complete, save):
+    recording, agent = under_agent(usage=claimed)
+    set_attributes(agent, {"gen_ai.system": system})
+    recording.span("chat", recording.span("step", agent, 0, 5), 0, 5, CURRENT | {"gen_ai.usage.output_tokens": 1})
+    found = stats(save(recording))
+    assert (found["input_tokens"], found["complete"]) == (9, complete)

@@ -94,3 +94,9 @@ def test_a_tool_whose_arguments_were_respelt_does_not_take_another_calls_result(
     chat(recording, reader, 10, [question, calls, result("a", "One."), result("b", "Two.")], assistant("Done."))
     (loaded,) = agent_trace.load(save(recording))
     assert [call.result for call in loaded.tool_calls] == ["Two.", "One."]
+
+
+def test_a_failed_trace_without_an_agent_has_no_answer(save):
+    recording = Recording()
+    chat(recording, recording.span("chain", None, 0, 9, error="ParseError"), 1, [user("Hi.")], assistant("A draft."))
+    assert shown(save(recording))["output"] is None

@@ -179,3 +179,10 @@ def test_without_an_agent_or_a_root_the_last_span_decides_the_outcome(errors, st
         recording.span("chat", remote_caller, start, start + 1, {"gen_ai.operation.name": "chat"}, error)
     path = save(recording)
     assert (tree(path)["status"], "root_cause" in findings(path)) == (status, status == "error")
+
+
+@pytest.mark.parametrize("code", [2, "2", "STATUS_CODE_ERROR", "Error", "StatusCode.ERROR"])
+def test_any_spelling_of_an_error_status_is_a_failure(code, save):
+    recording = greeting()
+    recording.spans[0]["status"] = {"code": code}
+    assert tree(save(recording))["status"] == "error"

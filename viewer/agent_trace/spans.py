@@ -167,6 +167,7 @@ class Facts(Struct, frozen=True, gc=False):
     handoff: str = ""  # the agent that this call passes the run to
     names_active_agent: bool = False  # `agent` holds even where the agent span above has another name
     unread: str = ""  # `tokens` or `content`, if it seems to have them under names that no dialect knows
+    usage_may_be_cumulative: bool = False  # it may include that of the agent's earlier runs
     gap: Gap | None = None
     # Mends the tree around this span's `Node`, and returns the node that it added, if any.
     reshape: Callable[[Any], Any] | None = None

@@ -156,7 +156,8 @@ def _last_input(request: Sequence[Item]) -> list[str]:
 
 def answer(conversations: Conversations, agent: Node | None) -> str | None:
     """None if the run gave none, or it was not recorded."""
-    if agent and agent.status != "ok":
+    gave_none = agent.status != "ok" if agent else conversations.tree.status == "error"
+    if gave_none:
         return None
     if agent and agent.span.facts.from_spanwise:
         return _spanwise_answer(conversations, agent)

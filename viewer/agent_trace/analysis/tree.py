@@ -1,5 +1,6 @@
 """A trace as a tree in which every token belongs to exactly one span. Nothing here recurses: trees can be deep."""
 
+from collections import Counter
 from functools import cached_property
 from operator import attrgetter
 
@@ -18,6 +19,7 @@ _BY_START = attrgetter("start", "span.end", "span.span_id")
 NO_USAGE_REPORTED = Gap("the totals leave out model calls that reported no usage")
 UNKNOWN_DIALECT = Gap("the totals leave out what seems to be an agent's work, in a dialect that is not known")
 _HALF_REPORTED = Gap("the totals leave out the input or the output of model calls that did not report it")
+_CALLS_MISSING = Gap("an agent reports more tokens than the spans below it, so the totals may leave out calls")
 _CACHE_APART = Gap("this SDK leaves cached tokens out of the input; they were added only where they exceed it")
 
 
@@ -206,6 +208,7 @@ class Tree:
         """Choose the spans on which usage counts, note what the totals leave out, and give each span an end."""
         covered: set[Node | None] = set()  # they have usage below them
         uncounted = []  # they should have usage, and have none that could be read
+        summing = []  # agents that report a sum of what is below them
         for node in reversed(self.nodes):
             usage, facts = node.reported, node.span.facts
             # Agents and wrappers often repeat the usage below them.
@@ -219,6 +222,8 @@ class Tree:
                 covered.add(node.parent)
             elif node.children and node in covered:
                 covered.add(node.parent)
+                if usage.input_tokens and node.kind is _AGENT and not facts.usage_may_be_cumulative:
+                    summing.append(node)
             elif facts.unread or node.kind is _MODEL:
                 uncounted.append(node)
             if gap := node.gap or facts.gap:
@@ -229,6 +234,16 @@ class Tree:
                 node.end = max([node.start, *last_seen])
         if uncounted:
             self._note_uncounted(uncounted)
+        if summing and not self.lacks_tokens:
+            self._check_sums(summing)
+
+    def _check_sums(self, agents: list[Node]) -> None:
+        """An agent that reports more than was counted below it made calls whose spans were lost, or never written."""
+        counted: Counter[Node | None] = Counter()
+        for node in reversed(self.nodes):
+            counted[node.parent] += counted[node] + (node.own.input_tokens or 0)
+        if short := [agent for agent in agents if (agent.reported.input_tokens or 0) > counted[agent]]:
+            self.gaps[_CALLS_MISSING] = short
 
     def _with_cache_in_input(self, node: Node) -> Usage:
         """Some SDKs pass on Anthropic's and Bedrock's input, which is without the cached tokens."""

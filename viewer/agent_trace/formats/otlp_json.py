@@ -16,7 +16,6 @@ from agent_trace.spans import MAX_DEPTH, STATUS_ERROR, Attribute, Attributes, Ev
 
 KINDS = {"INTERNAL": 1, "SERVER": 2, "CLIENT": 3, "PRODUCER": 4, "CONSUMER": 5}
 STATUSES = {"OK": 1, "ERROR": STATUS_ERROR}
-ERROR_CODES = frozenset({STATUS_ERROR, "STATUS_CODE_ERROR", "ERROR", "2"})
 _NOTHING = Raw(b"null")
 _EVENT_NAME = "event.name"
 _is_plain_id = re.compile("0*+[0-9a-f]+").fullmatch
@@ -102,10 +101,15 @@ def hex_id(text: str, digits: int) -> str:
     return f"{number:0{digits}x}" if number else ""
 
 
-def enum_number(value: int | str | None, numbers: dict[str, int]) -> int:
+def enum_number(value: float | str | None, numbers: dict[str, int]) -> int:
     """An enum given as 3, "SPAN_KIND_CLIENT", "SpanKind.CLIENT" or "client"."""
     word = str(value).removesuffix(".0").upper().replace(".", "_").rpartition("_")[2]
     return int(word) if word.isdigit() else numbers.get(word, 0)
+
+
+@lru_cache(maxsize=64)
+def is_error(code: float | str) -> bool:
+    return enum_number(code, STATUSES) == STATUS_ERROR
 
 
 def decode_span(raw: bytes, resource: bytes, scope: bytes) -> SpanData:

@@ -15,7 +15,7 @@ from agent_trace.dialects.lookup import interpret
 from agent_trace.dialects.sdks.spanwise import TOOL_RETRY_EVENT
 from agent_trace.formats import otlp_json, records
 from agent_trace.formats.framing import Splitter, splitter_for
-from agent_trace.formats.otlp_json import ERROR_CODES, decode_head, decode_log_head, hex_id
+from agent_trace.formats.otlp_json import decode_head, decode_log_head, hex_id, is_error
 from agent_trace.sources.storage import Place, Storage, Stream
 from agent_trace.sources.store import Store
 from agent_trace.spans import SIZE_BITS, Log, Span, Trace, ViewerError
@@ -165,7 +165,7 @@ class Reader:
                     raise ValueError(_NO_ID_OR_TIME)
                 retries = sum(event.name == TOOL_RETRY_EVENT for event in head.events) if head.events else 0
                 facts, usage, conversation = interpret(head.name, head.attributes or [], retries)
-                failed = head.status is not None and head.status.code in ERROR_CODES
+                failed = head.status is not None and is_error(head.status.code)
                 parent_id = _shared_id(head.parent_span_id or "", 16)
                 span = Span(span_id, parent_id, start, end, failed, facts, usage, place, offset << SIZE_BITS | len(raw))
                 if trace is None or head.trace_id != written_id:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from agent_trace.dialects.dialect import OLDER_CONVENTION, Dialect
 from agent_trace.dialects.items import blocks_or_text, result_text
-from agent_trace.spans import Kind, SpanData
+from agent_trace.spans import Attributes, Facts, Kind, SpanData
 
 
 def _event_field(span: SpanData, event_name: str, field: str) -> Any:
@@ -16,8 +18,13 @@ def _result(span: SpanData) -> Any:
     return None if message is None else result_text(blocks_or_text(message))
 
 
+def _identify(facts: Facts, _: Attributes) -> Facts:
+    return replace(facts, usage_may_be_cumulative=True) if facts.provider == "strands-agents" else facts
+
+
 DIALECT = Dialect(
     rank=OLDER_CONVENTION,
     kinds={"gen_ai.operation.name": {"execute_event_loop_cycle": Kind.WRAPPER}},
+    identify=_identify,
     content={"arguments": lambda span: _event_field(span, "gen_ai.tool.message", "content"), "result": _result},
 )
