@@ -3,7 +3,7 @@
 import json
 
 import agent_trace
-from tests.viewer.driving import replay, run, shown
+from tests.viewer.driving import replay, run, shown, viewing
 from tests.viewer.recording import Recording, conversation, set_attributes
 
 
@@ -100,3 +100,12 @@ def test_a_failed_trace_without_an_agent_has_no_answer(save):
     recording = Recording()
     chat(recording, recording.span("chain", None, 0, 9, error="ParseError"), 1, [user("Hi.")], assistant("A draft."))
     assert shown(save(recording))["output"] is None
+
+
+async def test_a_trace_opens_on_the_agent_that_gave_the_answer(save):
+    recording = Recording().score("helpful", 1)
+    workflow = recording.span("workflow", None, 0, 100)
+    chat(recording, agent(recording, "triage", 0, workflow), 0, [user("Refund me.")], asks(("a", {})))
+    chat(recording, agent(recording, "billing", 50, workflow), 50, [user("Refund me.")], assistant("Refunded."))
+    async with viewing(save(recording), size=(80, 24)) as viewer:
+        await viewer.shows("ANSWER", "Refunded.", "SCORES")

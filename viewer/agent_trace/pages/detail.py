@@ -120,7 +120,7 @@ def _run(conversations: Conversations, agent: Node) -> Iterator[Block]:
     if any(notes):
         yield Block()
         yield from (Block(note, "warning") for note in notes if note)
-    if agent is conversations.tree.agents[0]:
+    if agent is conversations.tree.agents[-1]:
         yield from score_list(conversations.tree.trace)
     if not facts.stored_result:
         yield from section("Conversation")

@@ -112,7 +112,7 @@ class _Export:
         return {
             "title": _safe(title),
             "duration": text.duration(tree.end - tree.start),
-            "first": row_of(tree.agents[0]) if tree.agents else 0,
+            "first": row_of(tree.agents[-1]) if tree.agents else 0,
             "rows": list(map(self._row, self._outline.nodes)),
             "findings": [
                 {"line": _safe(spans.finding_line(each)), "row": row_of(each.node)}

@@ -127,7 +127,7 @@ class TraceScreen(ViewerScreen):
         if self._spans is None:
             self._spans = SpanRows(conversations, shows_messages=self.app.size.height >= TALL)
             self._rows.show(len(self._spans.rows), 0)
-            start = conversations.tree.agents or self._spans.rows
+            start = conversations.tree.agents[-1:] or self._spans.rows  # the last agent has the answer
             self._go_to(self._first_span if self._first_span in conversations.tree.by_id else start[0].span.span_id)
         else:
             self._rearrange(lambda spans: setattr(spans, "conversations", conversations))
