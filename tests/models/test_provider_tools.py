@@ -135,12 +135,12 @@ async def test_web_pages_are_cited_and_stored_and_nothing_else_is(route, citing,
 
 @pytest.mark.parametrize("route", ["anthropic", "litellm_anthropic"])
 @pytest.mark.parametrize("advisor", ["claude-opus-4-8", "claude-unlisted"])
-async def test_an_advisors_tokens_are_counted_at_its_own_price(route, advisor, server):
+async def test_the_cost_includes_an_advisor_at_its_own_price(route, advisor, server):
     own, advice = {"input_tokens": 100, "output_tokens": 50}, {"input_tokens": 2000, "output_tokens": 30}
     iterations = [{"type": "message", **own}, {"type": "advisor_message", "model": advisor, **advice}]
     server.script(claude_citing(usage={**own, "iterations": iterations}))
     usage = (await Agent(make_model(route, server)).run("How long?")).usage
-    assert (usage.input_tokens, usage.output_tokens, usage.complete) == (2100, 80, True)
+    assert (usage.input_tokens, usage.output_tokens, usage.complete) == (100, 50, True)
     if advisor == "claude-unlisted":
         assert usage.cost is None
     else:

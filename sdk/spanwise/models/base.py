@@ -183,11 +183,12 @@ class ProviderModel(ABC):
         return bool(listing.row.get(provider.schema_column) and (beside_tools or not has_tools))
 
     async def _billed(self, usage: Usage, decoder: Decoder) -> Usage:
-        """A response's usage and cost, with those of any other model that the provider consulted for it."""
+        """A response's usage. Its cost includes any other model that the provider consulted; its tokens do not."""
         total = self._priced(usage, decoder)
         for name, used in decoder.consulted:
             listing = await asyncio.to_thread(self._route.catalogue.listing, name)
-            total += replace(used, cost=listing.cost(used))
+            cost = listing.cost(used)
+            total = replace(total, cost=None if cost is None or total.cost is None else total.cost + cost)
         return total
 
     def _priced(self, usage: Usage, decoder: Decoder | None = None) -> Usage:
