@@ -10,7 +10,7 @@ from opentelemetry.sdk.logs.export import ConsoleLogRecordExporter, InMemoryLogR
 from opentelemetry.trace import NonRecordingSpan, SpanContext, use_span
 
 import agent_trace
-from tests.viewer.driving import listed, run, shown
+from tests.viewer.driving import listed, run, shown, stats
 from tests.viewer.recording import Recording, greeting, log_request, pairs, request
 
 CALL = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "mini"}
@@ -99,3 +99,24 @@ def test_a_score_that_cannot_be_read_is_not_dropped_in_silence(save):
     with pytest.warns(UserWarning, match="a log record is damaged"):
         assert found.scores == {}
     assert "a log record is damaged" in run("list", path).stderr
+
+
+@pytest.mark.parametrize("change", [{"spanId": "f" * 16}, {"spanId": ""}, {"traceId": "f" * 32}])
+def test_a_genai_record_whose_span_never_arrives_is_told_of(change, save):
+    recording = logged().score("helpful", 1)
+    recording.log(recording.spans[0], 3, "", "cache was cold").update(change)
+    assert run("show", save(recording)).stderr == ""
+    recording.logs[1].update(change)
+    path, warning = save(recording), "left out 1 GenAI log record whose span is missing"
+    assert warning in run("show", path).stderr and warning in stats(path)["notes"]
+    with pytest.warns(UserWarning, match=warning):
+        agent_trace.load(path)
+
+
+def test_a_score_whose_trace_is_missing_is_told_of_and_leaves_the_totals_complete(save):
+    recording = greeting().score("helpful", 1).score("tone", 1)
+    recording.logs[0]["spanId"] = "f" * 16
+    recording.logs[1]["traceId"] = "f" * 32
+    path = save(recording)
+    assert run("list", path).stderr == "Warning: left out 1 score whose trace is missing\n"
+    assert stats(path)["complete"]

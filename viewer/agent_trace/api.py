@@ -36,7 +36,7 @@ def loads(data: bytes, *, where: str | None = None) -> list[Run]:
 def _runs(loader: Loader, selection: Selection) -> list[Run]:
     store = loader.load()
     runs = [Run(trace) for trace in selection.traces(store.select(None))]
-    for warning in store.warnings:
+    for warning in store.final_warnings:
         warnings.warn(warning, stacklevel=3)
     store.unreadable.tell = warnings.warn
     return runs

@@ -96,7 +96,7 @@ def _load(loader: Loader) -> Store:
 
     @click.get_current_context().call_on_close
     def warn() -> None:
-        for warning in store.warnings:
+        for warning in store.final_warnings:
             click.echo(text.printable(f"Warning: {warning}"), err=True)
 
     return store
@@ -289,8 +289,9 @@ def stats(as_json: bool, **options: Any) -> None:
     """Print totals, and totals by agent, model and tool."""
     chosen = _Chosen(**options)
     totals = Totals(chosen.brief_trees(chosen.traces()))
+    unread = chosen.store.unread + chosen.store.missing_spans
     _print(
-        [text.to_json(documents.stats_document(totals, chosen.store.skipped_records, chosen.store.unread))]
+        [text.to_json(documents.stats_document(totals, chosen.store.skipped_records, unread))]
         if as_json
         else plain.stats_lines(totals)
     )

@@ -1,7 +1,8 @@
 """The index of every trace loaded so far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from agent_trace.dialects import scores
 from agent_trace.sources.storage import Spool, Unreadable
 from agent_trace.spans import Logs, Trace, ViewerError
 from agent_trace.text import plural
@@ -48,6 +49,29 @@ class Store:
             warnings.append(f"left out {plural(self.stray_logs, 'GenAI log record')} with no trace id")
         if problems := list(self.unreadable.problems.values()):
             warnings.append(f"could not read the content of {plural(len(problems), 'record')}: {problems[0]}")
+        return warnings
+
+    def _unjoined_events(self) -> Iterator[str]:
+        """The name of each GenAI log record that is shown nowhere. A score needs only its trace."""
+        for trace_id, by_span in self.logs.items():
+            trace = self.traces.get(trace_id)
+            for span_id, logs in by_span.items():
+                if not (trace and span_id in trace.spans):
+                    names = (log.event_name for log in logs if log.event_name.startswith("gen_ai."))
+                    yield from (name for name in names if not (trace and name == scores.EVENT))
+
+    @property
+    def missing_spans(self) -> list[str]:
+        """The warning, if log records tell of calls that have no span."""
+        count = sum(name != scores.EVENT for name in self._unjoined_events())
+        return [f"left out {plural(count, 'GenAI log record')} whose span is missing"] if count else []
+
+    @property
+    def final_warnings(self) -> list[str]:
+        """For when all has been read. Until then, it is usual for a log record to be waiting for its span."""
+        warnings = self.warnings + self.missing_spans
+        if count := sum(name == scores.EVENT for name in self._unjoined_events()):
+            warnings.append(f"left out {plural(count, 'score')} whose trace is missing")
         return warnings
 
     def runs_with(self, trace: Trace) -> list[Trace]:
