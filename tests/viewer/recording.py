@@ -1,5 +1,6 @@
 """Writes traces as docs/trace-format.md describes them, without using the SDK or the viewer. Times are in ms."""
 
+import base64
 import itertools
 import json
 
@@ -13,6 +14,8 @@ def wrap(value):
         return {"arrayValue": {"values": [wrap(each) for each in value]}}
     if isinstance(value, dict):
         return {"kvlistValue": {"values": pairs(value)}}
+    if isinstance(value, bytes):
+        return {"bytesValue": base64.b64encode(value).decode()}
     tag = {str: "stringValue", bool: "boolValue", int: "intValue", float: "doubleValue"}[type(value)]
     return {tag: str(value) if tag == "intValue" else value}
 

@@ -163,6 +163,7 @@ class Facts(Struct, frozen=True, gc=False):
     answering_model: str = ""  # as the response names it; `model` may be an alias or a deployment
     provider: str = ""
     error_type: str = ""
+    failed: bool = False  # by its attributes, whatever its status says
     retries: int = 0
     handoff: str = ""  # the agent that this call passes the run to
     names_active_agent: bool = False  # `agent` holds even where the agent span above has another name

@@ -169,6 +169,8 @@ class Conversations:
     def _call_content(self, call: Node) -> CallContent:
         if self._listing(call) is None:
             own = content.call_content(self.data(call))
+            if own.request and not own.instructions and call.step and call.step.kind is Kind.AGENT:
+                own.instructions = content.instructions(self.data(call.step))  # some SDKs record them only there
             if not call.twin:
                 return own
             other = content.call_content(self.data(call.twin))

@@ -27,7 +27,7 @@ def may_contain(span: Span | Log, *needles: str) -> bool:
     if not (span.origin and wanted):
         return True
     raw = span.origin.raw(span).lower()
-    return all(needle in raw for needle in wanted)
+    return all(needle in raw for needle in wanted) or b'"bytesvalue"' in raw  # base64 could hide anything
 
 
 def contains(trace: Trace, span: Span, needle: str) -> bool:
@@ -49,6 +49,8 @@ def _strings(pending: list[Any]) -> Iterator[str]:
             yield value
             if "\\" in value and (inner := text.parsed(value)) is not value:
                 pending.append(inner)
+        elif isinstance(value, bytes):
+            pending.append(value.decode(errors="replace"))
         elif isinstance(value, dict | list):
             pending += value.values() if isinstance(value, dict) else value
         else:

@@ -161,10 +161,12 @@ def answer(conversations: Conversations, agent: Node | None) -> str | None:
         return None
     if agent and agent.span.facts.from_spanwise:
         return _spanwise_answer(conversations, agent)
+    data = conversations.data(agent or conversations.tree.tops[0])
+    if said := content.given_answer(data):
+        return said
     calls = conversations.members(agent, Kind.MODEL)
     if calls and (said := _text(conversations.call_content(calls[-1]).response)):
         return said
-    data = conversations.data(agent or conversations.tree.tops[0])
     return _text(content.call_content(data).response) or content.plain_input_output(data)[1] or None
 
 

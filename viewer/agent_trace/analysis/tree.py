@@ -1,5 +1,6 @@
 """A trace as a tree in which every token belongs to exactly one span. Nothing here recurses: trees can be deep."""
 
+from bisect import bisect_right
 from collections import Counter
 from functools import cached_property
 from operator import attrgetter
@@ -79,8 +80,17 @@ class Tree:
 
     @cached_property
     def agents(self) -> list[Node]:
-        """The outermost agent runs, in start order."""
-        return sorted((node for node in self.nodes if node.kind is _AGENT and not node.agent), key=_BY_START)
+        """The outermost agent runs, in start order. The sub-agents of one whose span has not arrived are not."""
+        agents = [node for node in self.nodes if node.kind is _AGENT and not node.agent]
+        if missing := {root for root in self.roots if root.kind is Kind.MISSING and len(root.children) > 1}:
+            # A missing span was an agent's if it has both model calls and tools that belong to no other.
+            for kind in (_MODEL, _TOOL):
+                missing &= {self._root_of(node) for node in self.nodes if node.kind is kind and not node.step}
+            agents = [agent for agent in agents if self._root_of(agent) not in missing]
+        return sorted(agents, key=_BY_START)
+
+    def _root_of(self, node: Node) -> Node:
+        return self.roots[bisect_right(self.roots, node.order, key=attrgetter("order")) - 1]
 
     @cached_property
     def name(self) -> str:
@@ -107,7 +117,7 @@ class Tree:
 
     def decides_outcome(self, node: Node) -> bool:
         """Whether the run fails if this span does: it is a root or an outermost agent, or stands in for both."""
-        if node.parent is None or (node.step is None and node.kind is Kind.AGENT):
+        if node.parent is None or (node.step is None and node.kind is Kind.AGENT and self.agents):
             return True
         return node.parent.kind is Kind.MISSING and not self.agents and node is self._last_top
 
@@ -224,6 +234,8 @@ class Tree:
                 covered.add(node.parent)
                 if usage.input_tokens and node.kind is _AGENT and not facts.usage_may_be_cumulative:
                     summing.append(node)
+                elif node.kind is _MODEL and any(child.kind is _TOOL for child in node.children):
+                    uncounted.append(node)  # what is below it was used by the tools that it asked for
             elif facts.unread or node.kind is _MODEL:
                 uncounted.append(node)
             if gap := node.gap or facts.gap:
@@ -258,7 +270,11 @@ class Tree:
         """Note a gap in the totals for each of these, unless a span above it has reported its usage."""
         under_billed: set[Node] = set()
         for node in self.nodes:
-            if node.parent and (node.parent in under_billed or node.parent.own is not NO_USAGE):
+            if not (parent := node.parent):
+                continue
+            # A model call's usage never includes that of the tools that ran inside its span.
+            is_apart = parent.kind is _MODEL and node.kind is _TOOL
+            if parent in under_billed or (parent.own is not NO_USAGE and not is_apart):
                 under_billed.add(node)
         has_calls = any(node.kind is _MODEL for node in self.nodes)
         for node in uncounted:

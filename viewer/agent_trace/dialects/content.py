@@ -5,6 +5,8 @@ A dialect's `content` may answer these questions:
     request, response, instructions   messages in any shape that `items` reads
     tools                             a list of tool definitions
     arguments, result, call_id        of a tool call; `result_is_error` if the span's status does not say so
+    error                             why it failed, if neither its status nor an exception says
+    answer                            of an agent, where that is not what its last model call said
     input, output                     of any other span
     documents                         what a retrieval found: objects with `id`, `score`, `content` and `metadata`
     finish_reason                     in the provider's words
@@ -129,6 +131,10 @@ def plain_input_output(span: SpanData) -> tuple[str, str]:
     return as_text(_ask(span, "input")), as_text(_ask(span, "output"))
 
 
+def given_answer(span: SpanData) -> str:
+    return as_text(_ask(span, "answer"))
+
+
 def documents(span: SpanData) -> list[Document]:
     entries = parsed(_ask(span, "documents"))
     return [_document(entry) for entry in entries] if isinstance(entries, list) else []
@@ -178,7 +184,7 @@ def failure(span: SpanData) -> Failure:
     status = str(span.attributes.get("http.response.status_code"))
     return Failure(
         as_text(span.attributes.get("error.type") or exception.get("exception.type")),
-        as_text(exception.get("exception.message") or span.status_message),
+        as_text(exception.get("exception.message") or span.status_message or _ask(span, "error")),
         as_text(exception.get("exception.stacktrace")),
         int(status) if status.isdecimal() else None,
     )

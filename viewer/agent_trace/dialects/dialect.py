@@ -51,8 +51,9 @@ def has_key(*prefixes: str) -> Callable[[str, Collection[str]], bool]:
 
 
 def first(attributes: Attributes, *keys: str) -> Any:
-    """The value of the first of these keys that has one."""
-    return next((attributes[key] for key in keys if attributes.get(key) is not None), None)
+    """The value of the first of these keys that has one. Some SDKs write their text as bytes, which are decoded."""
+    value = next((attributes[key] for key in keys if attributes.get(key) is not None), None)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def attribute(*keys: str) -> Read:

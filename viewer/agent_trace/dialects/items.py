@@ -13,7 +13,8 @@ INSTRUCTIONS = "instructions"
 # The type of item that text has, by its role. Text of any other role is the user's.
 _TEXT_TYPES = {
     **dict.fromkeys(("system", "developer"), INSTRUCTIONS),
-    **dict.fromkeys(("assistant", "model", "ai"), "output_text"),
+    **dict.fromkeys(("assistant", "model", "ai", "tool-call"), "output_text"),
+    **dict.fromkeys(("tool", "tool-response"), "tool_result_text"),
 }
 # In OpenAI's Responses API these stand among the messages.
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")

@@ -165,7 +165,7 @@ class Reader:
                     raise ValueError(_NO_ID_OR_TIME)
                 retries = sum(event.name == TOOL_RETRY_EVENT for event in head.events) if head.events else 0
                 facts, usage, conversation = interpret(head.name, head.attributes or [], retries)
-                failed = head.status is not None and is_error(head.status.code)
+                failed = facts.failed or (head.status is not None and is_error(head.status.code))
                 parent_id = _shared_id(head.parent_span_id or "", 16)
                 span = Span(span_id, parent_id, start, end, failed, facts, usage, place, offset << SIZE_BITS | len(raw))
                 if trace is None or head.trace_id != written_id:

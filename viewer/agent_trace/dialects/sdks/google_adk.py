@@ -21,9 +21,13 @@ _CORRECTED = Gap(
     leaves_out=False,
 )
 _is_marked = has_key(_PREFIX)
+# Early versions write these spans with no attributes.
+_BARE_NAME = re.compile(r"invocation|agent_run \[(?P<agent>.+)\]")
 
 
 def _identify(facts: Facts, attributes: Attributes) -> Facts:
+    if (bare := _BARE_NAME.fullmatch(facts.name)) and bare["agent"]:
+        return replace(facts, kind=Kind.AGENT, label=bare["agent"], agent=bare["agent"])
     # The merged span repeats the results of parallel calls, and each of those has a span of its own.
     if facts.name == "invocation" or facts.name.startswith("invoke_workflow") or facts.label == "(merged tools)":
         return replace(facts, kind=Kind.WRAPPER)
@@ -67,7 +71,7 @@ def _arguments(span: SpanData) -> Any:
 
 
 DIALECT = Dialect(
-    recognises=lambda name, keys: _is_marked(name, keys) or (name == "invocation" and not keys),
+    recognises=lambda name, keys: _is_marked(name, keys) or bool(not keys and _BARE_NAME.fullmatch(name)),
     conversation=("gen_ai.conversation.id", _PREFIX + "session_id"),
     identify=_identify,
     identify_by=re.escape(_REASONING),

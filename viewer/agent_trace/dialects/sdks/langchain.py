@@ -1,5 +1,7 @@
-"""LangChain and LangGraph, as LangSmith and Langfuse record them: the metadata of a graph, and serialised objects."""
+"""LangChain and LangGraph, whoever records them: the metadata of a graph, and serialised objects."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,6 +14,9 @@ from agent_trace.spans import Attributes, Facts, Kind
 from agent_trace.text import as_text, parsed
 
 _METADATA = ("langsmith.metadata.", "langfuse.observation.metadata.")
+_EXECUTOR = "AgentExecutor"
+_is_executor_part = re.compile(r"Runnable\w+<.*>|\w*OutputParser").fullmatch
+_has_metadata = has_key(*_METADATA)
 _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "developer": "system"}
 
 
@@ -22,21 +27,32 @@ def _make_graph_an_agent(graph_node: Node) -> None:
         graph.kind = Kind.AGENT
 
 
-def _identify(facts: Facts, attributes: Attributes) -> Facts:
+def identify_chain(facts: Facts, metadata: Attributes) -> Facts:
+    """Langfuse and OpenInference take any chain with "agent" in its name for an agent, and no other."""
     if facts.kind not in (Kind.WRAPPER, Kind.AGENT):
         return facts
-    # Langfuse writes each value as JSON.
-    metadata = {key.rpartition(".")[2]: as_text(value).strip('"') for key, value in attributes.items()}
-    if metadata.get("lc_agent_name") == facts.name:
+    if facts.name in (metadata.get("lc_agent_name"), _EXECUTOR):
         return replace(facts, kind=Kind.AGENT, agent=facts.name)
     if metadata.get("langgraph_node") == facts.name:
         return replace(facts, kind=Kind.WRAPPER, reshape=_make_graph_an_agent)
+    if metadata.get("langgraph_node") or _is_executor_part(facts.name):
+        return replace(facts, kind=Kind.WRAPPER)
     return facts
+
+
+def _identify(facts: Facts, attributes: Attributes) -> Facts:
+    # Langfuse writes each value as JSON.
+    metadata = {key.rpartition(".")[2]: as_text(value).strip('"') for key, value in attributes.items()}
+    return identify_chain(facts, metadata)
+
+
+def _recognises(name: str, keys: Collection[str]) -> bool:
+    return _has_metadata(name, keys) or name == _EXECUTOR or bool(_is_executor_part(name))
 
 
 DIALECT = Dialect(
     rank=FRAMEWORK - 1,
-    recognises=has_key(*_METADATA),
+    recognises=_recognises,
     conversation=tuple(prefix + key for prefix in _METADATA for key in ("thread_id", "session_id", "conversation_id")),
     identify=_identify,
     identify_by=r"(langsmith|langfuse\.observation)\.metadata\.(lc_agent_name|langgraph_node)",
@@ -44,7 +60,12 @@ DIALECT = Dialect(
 
 
 def _fields(serialised: Any) -> Any:
-    return serialised.get("kwargs") if isinstance(serialised, dict) and "lc" in serialised else serialised
+    match serialised:
+        case {"lc": _}:
+            return serialised.get("kwargs")
+        case {"type": kind, "data": dict(fields)}:
+            return {"type": kind} | fields
+    return serialised
 
 
 def _message(entry: Any) -> Any:

@@ -8,7 +8,7 @@ from agent_trace.dialects import bodies
 from agent_trace.dialects.dialect import Dialect, at, attribute, has_key, to_amount, to_count
 from agent_trace.dialects.sdks import langchain
 from agent_trace.spans import Attributes, Facts, Kind, SpanData, Usage
-from agent_trace.text import parsed
+from agent_trace.text import parsed, parsed_python
 
 _PREFIX = "langfuse.observation."
 _input, _output = attribute(_PREFIX + "input"), attribute(_PREFIX + "output")
@@ -90,7 +90,7 @@ DIALECT = Dialect(
         "request": _request,
         "response": _response,
         "tools": _tools,
-        "arguments": _input,
+        "arguments": lambda span: parsed_python(_input(span)),
         "result": lambda span: langchain.tool_result(_output(span)),
         "input": _input,
         "output": _output,

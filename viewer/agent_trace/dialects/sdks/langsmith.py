@@ -28,6 +28,14 @@ def _count(usage: Usage, _: Facts, attributes: Attributes) -> Usage:
     return replace(usage, **{field: to_count(value) for field, value in found.items() if value is not None})
 
 
+def _arguments(span: SpanData) -> Any:
+    """Older versions have them as Python prints them."""
+    match parsed(_input(span)):
+        case {"input": str(printed), **others} if not others and isinstance(arguments := parsed_python(printed), dict):
+            return arguments
+    return _input(span)
+
+
 def _result(span: SpanData) -> Any:
     match parsed(_output(span)):
         case {"output": output, **others} if not others:
@@ -57,7 +65,7 @@ DIALECT = Dialect(
         "request": lambda span: langchain.request(_input(span)),
         "response": lambda span: langchain.response(_output(span)),
         "finish_reason": lambda span: langchain.finish_reason(_output(span)),
-        "arguments": _input,
+        "arguments": _arguments,
         "result": _result,
         "input": _input,
         "output": _output,

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from agent_trace.dialects.dialect import OLDER_CONVENTION, Dialect, Read, attribute, first, unflatten
 from agent_trace.dialects.items import blocks_or_text
-from agent_trace.spans import Kind, SpanData
+from agent_trace.spans import Attributes, Facts, Kind, SpanData
+from agent_trace.text import parsed_python
 
 # What stands in place of content that was configured to be hidden.
 _HIDDEN = "__REDACTED__"
@@ -20,6 +23,20 @@ def _messages(prefix: str, role: str) -> Read:
 
 def _value(key: str) -> Read:
     return lambda span: None if (value := first(span.attributes, key)) == _HIDDEN else value
+
+
+def _arguments(span: SpanData) -> Any:
+    match arguments := parsed_python(_value("input.value")(span)):
+        case {"args": [], "kwargs": dict(keywords)}:
+            return keywords
+    return arguments
+
+
+def _identify(facts: Facts, attributes: Attributes) -> Facts:
+    """Its LangChain instrumentation takes even a tool for an agent, if that word is in its name."""
+    if attributes.get("openinference.span.kind") == "AGENT" and attributes.get("tool.name") == facts.name:
+        return replace(facts, kind=Kind.TOOL)
+    return facts
 
 
 DIALECT = Dialect(
@@ -48,11 +65,12 @@ DIALECT = Dialect(
         "reasoning_tokens": ("llm.token_count.completion_details.reasoning",),
         "cost": ("llm.cost.total",),
     },
+    identify=_identify,
     content={
         "request": _messages("llm.input_messages", "user"),
         "response": _messages("llm.output_messages", "assistant"),
         "tools": lambda span: [each.get("json_schema") for each in unflatten(span.attributes, "llm.tools")] or None,
-        "arguments": _value("input.value"),
+        "arguments": _arguments,
         "result": _value("output.value"),
         "call_id": attribute("tool.id"),
         "input": _value("input.value"),

@@ -4,9 +4,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from agent_trace.dialects.dialect import OLDER_CONVENTION, Dialect
+from agent_trace.dialects.dialect import OLDER_CONVENTION, Dialect, attribute
 from agent_trace.dialects.items import blocks_or_text, result_text
 from agent_trace.spans import Attributes, Facts, Kind, SpanData
+
+_CYCLE = "execute_event_loop_cycle"
 
 
 def _event_field(span: SpanData, event_name: str, field: str) -> Any:
@@ -18,13 +20,25 @@ def _result(span: SpanData) -> Any:
     return None if message is None else result_text(blocks_or_text(message))
 
 
-def _identify(facts: Facts, _: Attributes) -> Facts:
-    return replace(facts, usage_may_be_cumulative=True) if facts.provider == "strands-agents" else facts
+def _identify(facts: Facts, attributes: Attributes) -> Facts:
+    # Early versions name no operation for a cycle, and give a failed tool no error status.
+    if facts.name == _CYCLE:
+        return replace(facts, kind=Kind.WRAPPER)
+    if facts.provider != "strands-agents":
+        return facts
+    return replace(facts, usage_may_be_cumulative=True, failed=attributes.get("tool.status") == "error")
 
 
 DIALECT = Dialect(
     rank=OLDER_CONVENTION,
-    kinds={"gen_ai.operation.name": {"execute_event_loop_cycle": Kind.WRAPPER}},
+    kinds={"gen_ai.operation.name": {_CYCLE: Kind.WRAPPER}},
+    usage={"cache_write_tokens": ("gen_ai.usage.cache_write_input_tokens",)},
     identify=_identify,
-    content={"arguments": lambda span: _event_field(span, "gen_ai.tool.message", "content"), "result": _result},
+    identify_by=r"tool\.status",
+    content={
+        "instructions": attribute("system_prompt"),
+        "arguments": lambda span: _event_field(span, "gen_ai.tool.message", "content"),
+        "result": _result,
+        "error": lambda span: _result(span) if span.attributes.get("tool.status") == "error" else None,
+    },
 )

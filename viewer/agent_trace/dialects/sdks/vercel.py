@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from agent_trace.dialects.dialect import Dialect, attribute, first
-from agent_trace.spans import Kind, SpanData
+from agent_trace.nodes import Node
+from agent_trace.spans import Attributes, Facts, Kind, SpanData
 from agent_trace.text import as_text, parsed, parsed_any
 
 _RUNS = {
@@ -12,6 +15,18 @@ _RUNS = {
     "ai.generateobject": "dogenerate",
     "ai.streamobject": "dostream",
 }
+
+
+def _fail_with_last_call(stream: Node) -> None:
+    """A stream hands an error to its reader as one more part, and its own span ends well."""
+    calls = [child for child in stream.children if child.kind is Kind.MODEL]
+    if calls and calls[-1].span.failed:
+        stream.span = replace(stream.span, failed=True)
+
+
+def _identify(facts: Facts, attributes: Attributes) -> Facts:
+    is_stream = attributes.get("ai.operationId") in ("ai.streamText", "ai.streamObject")
+    return replace(facts, reshape=_fail_with_last_call) if is_stream else facts
 
 
 def _request(span: SpanData) -> Any:
@@ -66,6 +81,7 @@ DIALECT = Dialect(
         "reasoning_tokens": ("ai.usage.outputTokenDetails.reasoningTokens", "ai.usage.reasoningTokens"),
     },
     conversation=("ai.telemetry.metadata.sessionId",),
+    identify=_identify,
     content={
         "request": _request,
         "response": _response,
