@@ -191,3 +191,70 @@ def test_a_sub_agent_does_not_answer_for_an_agent_whose_span_never_arrived(save)
     recording.spans.remove(lost)
     run = loaded(save(recording))
     assert (run.agent, run.status, run.input, run.output) == (None, "error", "Plan a trip.", None)
+
+
+@pytest.mark.parametrize("transfers", [False, True])
+def test_an_agent_that_passes_the_run_to_sub_agents_has_their_question_and_answer(transfers, save):
+    recording = Recording()
+    outer = parent = recording.span("agent_run [desk]", None, 0, 9, {KIND: "AGENT"})
+    if transfers:
+        asked = llm([("user", "Plan a trip.")], calls=[("c1", "transfer_to_agent", {})])
+        parent = recording.span("call_llm", outer, 0, 9, asked)
+    for start, name, question, answer in ((1, "scout", "Plan a trip.", "May."), (5, "writer", "Context.", "Go.")):
+        agent = recording.span(f"agent_run [{name}]", parent, start, start + 3)
+        recording.span("call_llm", agent, start, start + 3, llm([("user", question)], answer))
+    run = loaded(save(recording))
+    assert (run.agent, run.answered_by, run.input, run.output) == ("desk", "writer", "Plan a trip.", "Go.")
+
+
+def test_google_adk_through_openinference_has_its_answer_in_an_event(save):
+    recording, event = Recording(), {"content": {"parts": [{"text": "Go."}], "role": "model"}, "author": "desk"}
+    recording.span("agent_run [desk]", None, 0, 9, {KIND: "AGENT", "output.value": json.dumps(event)})
+    assert loaded(save(recording)).output == "Go."
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("ParentCommand(Command(graph='__parent__'))", "ok"),
+        ("GraphInterrupt((Interrupt(value='ok?'),))", "ok"),
+        ("(Interrupt(value='ok?'),)", "ok"),
+        ("ValueError('no hotels')", "error"),
+    ],
+)
+def test_the_exceptions_by_which_langgraph_hands_off_and_pauses_are_no_failures(message, status, save):
+    recording, parent = Recording(), None
+    for name, kind in (("planner", "chain"), ("tools", "chain"), ("ask", "tool")):
+        metadata = {"thread_id": "t1"} if parent is None else {"langgraph_node": "tools"}
+        attributes = {"langsmith.span.kind": kind} | {f"langsmith.metadata.{k}": v for k, v in metadata.items()}
+        parent = recording.span(
+            name, parent, 0, 9, attributes, events=[("exception", 9, {"exception.message": message})]
+        )
+        parent["status"] = {"code": 2}
+    assert loaded(save(recording)).status == status
+
+
+@pytest.mark.parametrize(
+    ("kind", "output"),
+    [({KIND: "AGENT"}, "output.value"), ({"langfuse.observation.type": "agent"}, "langfuse.observation.output")],
+)
+def test_the_state_of_a_paused_graph_is_not_its_answer(kind, output, save):
+    state = {"messages": [{"type": "ai", "content": "", "tool_calls": [{"id": "c1", "name": "ask", "args": {}}]}]}
+    recording = Recording()
+    recording.span("planner", None, 0, 9, kind | {output: json.dumps(state)})
+    assert loaded(save(recording)).output is None
+
+
+def test_a_failed_strands_tool_in_the_latest_conventions(save):
+    def details(key, part):
+        return "gen_ai.client.inference.operation.details", 1, {key: json.dumps([{"role": "tool", "parts": [part]}])}
+
+    events = [
+        details("gen_ai.input.messages", {"type": "tool_call", "name": "search", "arguments": {"q": "hotels"}}),
+        details("gen_ai.output.messages", {"type": "tool_call_response", "response": [{"text": "Error: none"}]}),
+    ]
+    attributes = {"gen_ai.provider.name": "strands-agents", "gen_ai.operation.name": "execute_tool"}
+    recording = Recording()
+    recording.span("execute_tool search", None, 0, 9, attributes | {"gen_ai.tool.status": "error"}, events=events)
+    (call,) = loaded(save(recording)).tool_calls
+    assert (call.arguments, call.result, call.ok) == ({"q": "hotels"}, "Error: none", False)

@@ -116,8 +116,21 @@ class Conversations:
 
     def last_active(self, agent: Node) -> str:
         """The name of the agent that had the run when it ended."""
+        while successor := self.successor(agent):
+            agent = successor
         calls = self.members(agent, Kind.MODEL)
         return spanwise.answered_by(self.data(agent)) or (calls[-1].agent_name if calls else agent.label)
+
+    def delegates(self, agent: Node | None) -> list[Node]:
+        """The sub-agents that another SDK's agent ran with no tool between them, as in a workflow or a transfer."""
+        if agent is None or agent.span.facts.from_spanwise:
+            return []
+        return [each for each in self.members(agent, Kind.AGENT) if each.step and each.step.kind is not Kind.TOOL]
+
+    def successor(self, agent: Node | None) -> Node | None:
+        """The last of those, if the agent called no model after it."""
+        delegates, calls = self.delegates(agent), self.members(agent, Kind.MODEL)
+        return delegates[-1] if delegates and not (calls and calls[-1].start > delegates[-1].start) else None
 
     def _last_call_index(self, node: Node) -> int:
         """Among its agent's model calls: the node's own index, or that of the last call before it. -1 if none."""

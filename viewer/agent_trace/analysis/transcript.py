@@ -132,7 +132,12 @@ def _question_parts(conversations: Conversations, whole: bool) -> list[str]:
     calls = conversations.members(agent, Kind.MODEL)
     if calls and (asked := _last_input(conversations.call_content(calls[0]).request)):
         return asked
-    return [content.plain_input_output(data)[0]]
+    if given := content.plain_input_output(data)[0]:
+        return [given]
+    while not calls and (delegates := conversations.delegates(agent)):
+        agent = delegates[0]
+        calls = conversations.members(agent, Kind.MODEL)
+    return _last_input(conversations.call_content(calls[0]).request) if calls else []
 
 
 def _last_given(conversations: Conversations, agent: Node | None) -> list[str]:
@@ -156,6 +161,13 @@ def _last_input(request: Sequence[Item]) -> list[str]:
 
 def answer(conversations: Conversations, agent: Node | None) -> str | None:
     """None if the run gave none, or it was not recorded."""
+    said = _own_answer(conversations, agent)
+    while said is None and agent and agent.status == "ok" and (agent := conversations.successor(agent)):
+        said = _own_answer(conversations, agent)
+    return said
+
+
+def _own_answer(conversations: Conversations, agent: Node | None) -> str | None:
     gave_none = agent.status != "ok" if agent else conversations.tree.status == "error"
     if gave_none:
         return None
@@ -167,7 +179,9 @@ def answer(conversations: Conversations, agent: Node | None) -> str | None:
     calls = conversations.members(agent, Kind.MODEL)
     if calls and (said := _text(conversations.call_content(calls[-1]).response)):
         return said
-    return _text(content.call_content(data).response) or content.plain_input_output(data)[1] or None
+    # Where the output holds messages and none is an answer, it is the state of a run that stopped early.
+    response = content.call_content(data).response
+    return (_text(response) if response else content.plain_input_output(data)[1]) or None
 
 
 def _spanwise_answer(conversations: Conversations, agent: Node) -> str | None:

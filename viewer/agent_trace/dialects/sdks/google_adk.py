@@ -1,6 +1,7 @@
 """Google's Agent Development Kit. Version 1 has content on spans, and version 2 in log records."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,13 +22,17 @@ _CORRECTED = Gap(
     leaves_out=False,
 )
 _is_marked = has_key(_PREFIX)
-# Early versions write these spans with no attributes.
-_BARE_NAME = re.compile(r"invocation|agent_run \[(?P<agent>.+)\]")
+# Early versions and OpenInference have an agent's name only in that of its span.
+_agent_run = re.compile(r"agent_run \[(.+)\]").fullmatch
+
+
+def _recognises(name: str, keys: Collection[str]) -> bool:
+    return _is_marked(name, keys) or bool(_agent_run(name)) or (name == "invocation" and not keys)
 
 
 def _identify(facts: Facts, attributes: Attributes) -> Facts:
-    if (bare := _BARE_NAME.fullmatch(facts.name)) and bare["agent"]:
-        return replace(facts, kind=Kind.AGENT, label=bare["agent"], agent=bare["agent"])
+    if run := _agent_run(facts.name):
+        return replace(facts, kind=Kind.AGENT, label=run[1], agent=run[1])
     # The merged span repeats the results of parallel calls, and each of those has a span of its own.
     if facts.name == "invocation" or facts.name.startswith("invoke_workflow") or facts.label == "(merged tools)":
         return replace(facts, kind=Kind.WRAPPER)
@@ -60,6 +65,11 @@ def _request(span: SpanData) -> Any:
     return bodies.request_messages({"contents": at(request, "contents"), "system": instructions})
 
 
+def _response(span: SpanData) -> Any:
+    last_event = parsed(span.attributes.get("output.value")) if _agent_run(span.name) else None
+    return at(_recorded(span, "llm_response") or last_event, "content")
+
+
 def _tools(span: SpanData) -> Any:
     groups = at(_recorded(span, "llm_request"), "config", "tools")
     declared = (at(group, "function_declarations") for group in (groups if isinstance(groups, list) else ()))
@@ -71,7 +81,7 @@ def _arguments(span: SpanData) -> Any:
 
 
 DIALECT = Dialect(
-    recognises=lambda name, keys: _is_marked(name, keys) or bool(not keys and _BARE_NAME.fullmatch(name)),
+    recognises=_recognises,
     conversation=("gen_ai.conversation.id", _PREFIX + "session_id"),
     identify=_identify,
     identify_by=re.escape(_REASONING),
@@ -79,7 +89,7 @@ DIALECT = Dialect(
     count_by=f"{_OLDER_REASONING}|{_PREFIX}llm_response",
     content={
         "request": _request,
-        "response": lambda span: at(_recorded(span, "llm_response"), "content"),
+        "response": _response,
         "tools": _tools,
         "arguments": _arguments,
         "result": lambda span: _recorded(span, "tool_response"),

@@ -14,10 +14,20 @@ from agent_trace.spans import Attributes, Facts, Kind
 from agent_trace.text import as_text, parsed
 
 _METADATA = ("langsmith.metadata.", "langfuse.observation.metadata.")
+_SIGNALS = ("ParentCommand(", "GraphInterrupt(", "(Interrupt(")
 _EXECUTOR = "AgentExecutor"
 _is_executor_part = re.compile(r"Runnable\w+<.*>|\w*OutputParser").fullmatch
 _has_metadata = has_key(*_METADATA)
 _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "developer": "system"}
+
+
+def _clear_signal(node: Node) -> None:
+    """LangGraph hands off and pauses by raising exceptions, which its tracers record as failures."""
+    if node.span.failed:
+        span = node.span.read()
+        messages = [span.status_message, *(as_text(event.attributes.get("exception.message")) for event in span.events)]
+        if any(message.startswith(_SIGNALS) for message in messages):
+            node.span = replace(node.span, failed=False)
 
 
 def _make_graph_an_agent(graph_node: Node) -> None:
@@ -25,6 +35,7 @@ def _make_graph_an_agent(graph_node: Node) -> None:
     graph = graph_node.parent
     if graph and graph.kind is Kind.WRAPPER:
         graph.kind = Kind.AGENT
+    _clear_signal(graph_node)
 
 
 def identify_chain(facts: Facts, metadata: Attributes) -> Facts:
@@ -43,7 +54,7 @@ def identify_chain(facts: Facts, metadata: Attributes) -> Facts:
 def _identify(facts: Facts, attributes: Attributes) -> Facts:
     # Langfuse writes each value as JSON.
     metadata = {key.rpartition(".")[2]: as_text(value).strip('"') for key, value in attributes.items()}
-    return identify_chain(facts, metadata)
+    return identify_chain(replace(facts, reshape=facts.reshape or _clear_signal), metadata)
 
 
 def _recognises(name: str, keys: Collection[str]) -> bool:

@@ -15,10 +15,10 @@ def _identify(facts: Facts, attributes: Attributes) -> Facts:
     return langchain.identify_chain(facts, metadata) if isinstance(metadata, dict) else facts
 
 
-def _request(span: SpanData) -> Any:
-    """A chain's `llm.input_messages` has only the first of its messages."""
-    state = parsed(span.attributes.get("input.value")) if span.attributes[_KIND] in ("CHAIN", "AGENT") else None
-    return langchain.request(state) if isinstance(state, dict) and "messages" in state else None
+def _state(span: SpanData, key: str) -> Any:
+    """A graph's state, if it holds messages. Its `llm.input_messages` has only the first of them."""
+    state = parsed(span.attributes.get(key)) if span.attributes[_KIND] in ("CHAIN", "AGENT") else None
+    return state if isinstance(state, dict) and "messages" in state else None
 
 
 def _result(span: SpanData) -> Any:
@@ -32,5 +32,9 @@ DIALECT = Dialect(
     recognises=lambda name, keys: _KIND in keys and "llm.model_name" not in keys,
     identify=_identify,
     identify_by="metadata",
-    content={"request": _request, "result": _result},
+    content={
+        "request": lambda span: langchain.request(_state(span, "input.value")),
+        "response": lambda span: langchain.response(_state(span, "output.value")),
+        "result": _result,
+    },
 )
