@@ -2,6 +2,7 @@
 
 import io
 import json
+import warnings
 
 import pytest
 from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
@@ -77,8 +78,8 @@ def test_log_records_that_cannot_be_joined_are_told_of(save):
     assert "only log records" in run("tree", save(json.dumps(log_request(recording.logs))), status=2).stderr
     del recording.logs[0]["traceId"]
     recording.logs[1]["spanId"] = "not an id"
-    warnings = run("tree", save(recording)).stderr
-    assert "left out 1 GenAI log record with no trace id" in warnings and "skipped 1 record" in warnings
+    told = run("tree", save(recording)).stderr
+    assert "left out 1 GenAI log record with no trace id" in told and "skipped 1 record" in told
 
 
 def test_the_latest_score_of_a_name_counts_and_changes_nothing_else(save):
@@ -120,3 +121,5 @@ def test_a_score_whose_trace_is_missing_is_told_of_and_leaves_the_totals_complet
     path = save(recording)
     assert run("list", path).stderr == "Warning: left out 1 score whose trace is missing\n"
     assert stats(path)["complete"]
+    with warnings.catch_warnings(action="error"):
+        agent_trace.load(path)

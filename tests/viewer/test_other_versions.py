@@ -6,6 +6,7 @@ import pytest
 
 import agent_trace
 from tests.viewer.driving import findings, listed, stats, tree
+from tests.viewer.driving import run as command
 from tests.viewer.recording import Recording, pairs
 
 KIND = "openinference.span.kind"
@@ -189,8 +190,10 @@ def test_a_sub_agent_does_not_answer_for_an_agent_whose_span_never_arrived(save)
     recording.span("chat", scout, 2, 5, llm([("user", "Find hotels.")], "Hotel Água."))
     recording.span("chat", lost, 5, 9, llm([]), error="BadRequestError")
     recording.spans.remove(lost)
-    run = loaded(save(recording))
-    assert (run.agent, run.status, run.input, run.output) == (None, "error", "Plan a trip.", None)
+    path = save(recording)
+    found = loaded(path)
+    assert (found.agent, found.status, found.input, found.output) == (None, "error", "Plan a trip.", None)
+    assert "Hotel Água." in command("show", path, "--span", scout["spanId"]).stdout
 
 
 @pytest.mark.parametrize("transfers", [False, True])
@@ -203,8 +206,11 @@ def test_an_agent_that_passes_the_run_to_sub_agents_has_their_question_and_answe
     for start, name, question, answer in ((1, "scout", "Plan a trip.", "May."), (5, "writer", "Context.", "Go.")):
         agent = recording.span(f"agent_run [{name}]", parent, start, start + 3)
         recording.span("call_llm", agent, start, start + 3, llm([("user", question)], answer))
-    run = loaded(save(recording))
+    path = save(recording)
+    run = loaded(path)
     assert (run.agent, run.answered_by, run.input, run.output) == ("desk", "writer", "Plan a trip.", "Go.")
+    for options in ([], ["--span", outer["spanId"]], ["--conversation"]):
+        assert "No content was recorded" not in command("show", path, *options).stdout
 
 
 def test_google_adk_through_openinference_has_its_answer_in_an_event(save):

@@ -36,7 +36,8 @@ def loads(data: bytes, *, where: str | None = None) -> list[Run]:
 def _runs(loader: Loader, selection: Selection) -> list[Run]:
     store = loader.load()
     runs = [Run(trace) for trace in selection.traces(store.select(None))]
-    for warning in store.final_warnings:
+    # Scores of other traces go unmentioned, since a script often reads one file with a directory of all scores.
+    for warning in store.warnings + store.missing_spans:
         warnings.warn(warning, stacklevel=3)
     store.unreadable.tell = warnings.warn
     return runs

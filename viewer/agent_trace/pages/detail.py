@@ -8,7 +8,7 @@ from operator import attrgetter
 from agent_trace import text
 from agent_trace.analysis.conversation import HOW_TO_CAPTURE, Conversations
 from agent_trace.analysis.findings import location
-from agent_trace.analysis.transcript import answer, transcript
+from agent_trace.analysis.transcript import answer
 from agent_trace.analysis.tree import own_time
 from agent_trace.dialects import content
 from agent_trace.dialects.items import INSTRUCTIONS, Item
@@ -16,7 +16,7 @@ from agent_trace.dialects.sdks import spanwise
 from agent_trace.nodes import Node
 from agent_trace.pages.blocks import Block, quote, section
 from agent_trace.pages.spans import GLYPHS, describe_usage, spaced_marks
-from agent_trace.pages.transcripts import documents, entries, items, score_list
+from agent_trace.pages.transcripts import agent_run, documents, items, score_list
 from agent_trace.spans import Attributes, Event, Kind
 
 _KEY_WIDTH = 34
@@ -120,11 +120,11 @@ def _run(conversations: Conversations, agent: Node) -> Iterator[Block]:
     if any(notes):
         yield Block()
         yield from (Block(note, "warning") for note in notes if note)
-    if agent is conversations.tree.agents[-1]:
+    if agent in conversations.tree.agents[-1:]:
         yield from score_list(conversations.tree.trace)
     if not facts.stored_result:
         yield from section("Conversation")
-        yield from entries(transcript(conversations, agent))
+        yield from agent_run(conversations, agent)
 
 
 def _before_the_call(conversations: Conversations, call: Node) -> Iterator[Block]:

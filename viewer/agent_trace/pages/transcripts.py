@@ -28,7 +28,7 @@ def items(said: Iterable[Item], earlier: Iterable[Item] = ()) -> Iterator[Block]
     return entries((Entry(item, 0) for item in said), earlier)
 
 
-def entries(said: Iterable[Entry], earlier: Iterable[Item] = ()) -> Iterator[Block]:
+def entries(said: Iterable[Entry], earlier: Iterable[Item] = (), if_empty: str = HOW_TO_CAPTURE) -> Iterator[Block]:
     """Each item, under a label that names who speaks, its tool or file type, and the turn that it starts."""
     tools = {item.tool_use_id: item.name for item in earlier if item.tool_use_id and item.name}
     last_call, has_content = None, False
@@ -49,7 +49,16 @@ def entries(said: Iterable[Entry], earlier: Iterable[Item] = ()) -> Iterator[Blo
         if item.citations:
             yield quote("\n".join(f"source: {page}" for page in spanwise.cited_pages(item)), colour, "muted")
     if not has_content:
-        yield Block(HOW_TO_CAPTURE, "muted")
+        yield Block(if_empty, "muted")
+
+
+def agent_run(conversations: Conversations, agent: Node) -> Iterator[Block]:
+    return entries(transcript(conversations, agent), if_empty=_why_empty(conversations, agent))
+
+
+def _why_empty(conversations: Conversations, agent: Node | None) -> str:
+    only_delegates = conversations.delegates(agent) and not conversations.members(agent, Kind.MODEL)
+    return "This agent called no model. Its sub-agents have the conversation." if only_delegates else HOW_TO_CAPTURE
 
 
 def _turn(call: Node) -> str:
@@ -98,7 +107,7 @@ def whole_trace(conversations: Conversations) -> Iterator[Block]:
             caller = f"called by {text.one_line(node.parent.agent_name)}" if node.agent and node.parent else ""
             figures = text.dotted(node.status, text.duration(node.duration), describe_usage(node.total), caller)
             yield Block(figures, "muted")
-            yield from entries(transcript(conversations, node))
+            yield from agent_run(conversations, node)
         elif conversations.members(node, Kind.MODEL):
             yield from _title("Model calls inside the tool", node.label, "tool")
             yield from entries(transcript(conversations, node))
@@ -134,7 +143,7 @@ def conversation(traces: Sequence[Trace], start: int = 0) -> Iterator[Block]:
                     continue
             if number == 1 or not entry.earlier:
                 said.append(entry)
-        yield from entries(said)
+        yield from entries(said, if_empty=_why_empty(conversations, next(iter(tree.agents), None)))
         if tree.status == "error":
             yield quote(root_cause(conversations), "error", "error")
         yield from score_list(trace)
