@@ -1,6 +1,7 @@
 """One user's data never reaches another, and only the right people decide."""
 
 import asyncio
+import json
 import logging
 import re
 import stat
@@ -85,6 +86,55 @@ async def test_files_and_tasks_are_private(serve, owner, scope, same_user, other
         answers = [await say("ada", message, **own), await say("ada", message), await say("bob", message)]
         found = [bool(re.search('dear diary|"diary"', answer.json()["answer"])) for answer in answers]
         assert found == [True, same_user, other_user]
+
+
+@pytest.mark.parametrize("owner", [None, current_user])
+@pytest.mark.parametrize("same_store", [False, True])
+async def test_an_anonymous_conversations_files_and_tasks_are_deleted_with_it(serve, owner, same_store):
+    workspace = MemoryStore()
+    worker = Agent(ScriptedModel(obedient), name="worker", tools=[file_tools(workspace), task_tools(workspace)])
+    agent = Agent(ScriptedModel(obedient), tools=[worker.as_tool()])
+    client = await serve(create_app(agent, owner=owner, store=workspace if same_store else MemoryStore()))
+    say = speaker(client)
+
+    async def begin(user):
+        write = json.dumps({"input": 'write_file {"path": "notes/diary", "content": "dear diary"}'})
+        conversation_id = (await say(user, f"worker {write}")).json()["conversation_id"]
+        create = json.dumps({"input": 'create_task {"title": "diary"}'})
+        await say(user, f"worker {create}", conversation_id=conversation_id)
+        return conversation_id
+
+    await begin("bob")
+    bobs = await workspace.list_keys("private/")
+    adas_id = await begin("ada")
+    both = await workspace.list_keys("private/")
+    assert (len(bobs), len(both)) == (2, 4)
+    assert (await client.delete(f"/v1/conversations/{adas_id}", headers={"x-user": "ada"})).status_code == 204
+    # An owner's files are theirs in every conversation, so they stay.
+    assert await workspace.list_keys("private/") == (both if owner else bobs)
+
+
+async def test_a_delete_that_fails_part_way_can_be_repeated():
+    class Flaky(MemoryStore):
+        is_down = True
+
+        async def delete(self, key):
+            if self.is_down:
+                raise ConnectionError
+            await super().delete(key)
+
+    conversations, workspace = Conversation(MemoryStore()), Flaky()
+    tools = [file_tools(workspace), task_tools(conversations.store)]
+    agent = Agent(ScriptedModel(obedient), tools=tools, middleware=[conversations])
+    await conversations.claim("c", "")
+    for message in ('write_file {"path": "diary", "content": "dear diary"}', 'create_task {"title": "diary"}'):
+        await agent.run(message, conversation_id="c")
+    with pytest.raises(ConnectionError):
+        await conversations.delete("c", tool_stores=[workspace])
+    assert await conversations.owner("c") == ""
+    workspace.is_down = False
+    await conversations.delete("c", tool_stores=[workspace])
+    assert await workspace.list_keys() == await conversations.store.list_keys() == []
 
 
 async def test_a_scope_that_names_nobody_reaches_no_files():

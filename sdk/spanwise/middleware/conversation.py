@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,8 @@ from spanwise.middleware.conversation_log import VERSION, Line, Log, to_splice
 from spanwise.middleware.following import Update, follow
 from spanwise.middleware.log_writer import LogWriter
 from spanwise.middleware.resuming import current_run, earlier_attempt, input_digest, new_part
-from spanwise.stores import LockingStore, check_key
+from spanwise.stores import LockingStore, Store, check_key
+from spanwise.tools.store_tools import delete_private_keys
 
 logger = logging.getLogger("spanwise.middleware")
 
@@ -104,12 +105,18 @@ class Conversation(Middleware):
         log = await self._read(self.key(conversation_id))
         return None if log is None else await self._owner_of(log)
 
-    async def delete(self, conversation_id: str) -> None:
-        """Remove a conversation, and each key that begins with its `key` and a dot.
+    async def delete(self, conversation_id: str, *, tool_stores: Iterable[Store] = ()) -> None:
+        """Remove a conversation, each key that begins with its `key` and a dot, and the files and tasks private to it.
 
         Waits for a run that is using it, which would otherwise write it again.
+
+        Args:
+            tool_stores: The stores of the agent's `file_tools` and `task_tools`, if they are not this one.
         """
         async with self.store.lock(key := self.key(conversation_id), self.wait):
+            # Before the log, so that after a failure the conversation is still there to be deleted again.
+            for store in {id(store): store for store in (self.store, *tool_stores)}.values():
+                await delete_private_keys(store, conversation_id)
             await self.store.delete(key)
             for beside in await self.store.list_keys(f"{key}."):
                 # Wait for anyone who is changing it, or they would write it again.

@@ -173,8 +173,11 @@ class Service:
 
     async def delete(self, place: Place) -> None:
         await self.cancel(place)
+        # Only an anonymous caller's files and tasks belong to one conversation.
+        specs = [] if place.owner else self.settings.agent.reachable_specs()
+        stores = [tool.private_store for spec in specs for tool in spec.tools if tool.private_store is not None]
         try:
-            await self._conversations.delete(place.id)
+            await self._conversations.delete(place.id, tool_stores=stores)
         except TimeoutError:
             raise ConversationBusyError("Another run has begun.") from None
 

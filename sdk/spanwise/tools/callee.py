@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from spanwise.items import ToolDef, WaitsFor, parse_object, wire_name
+from spanwise.stores import Store
 from spanwise.tools.context import RunContext
 from spanwise.tools.quoted_json import unquote_json
 from spanwise.tools.typed import Enabled, Needs
@@ -41,6 +42,8 @@ class Callee(ABC, Generic[Needs]):
     deps_type: Any = None
     # The agent behind it, if it is a sub-agent.
     agent: Any = None
+    # The store in which it keeps files or tasks that are private to a conversation, if any.
+    private_store: Store | None = None
 
     @property
     def name(self) -> str:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Literal
 from uuid import UUID
 
+from spanwise.conversation_ids import private_name
 from spanwise.errors import ToolError
 from spanwise.stores import LockingStore, Store, check_key
 from spanwise.threads import resolved
@@ -24,13 +25,31 @@ def _folder_finder(scope: Scope) -> Callable[[RunContext[Any]], Awaitable[str]]:
 
     async def folder(ctx: RunContext[Any]) -> str:
         if not callable(scope):
-            return f"private/{ctx.private_to}/" if scope is None and ctx.private_to else ""
+            return _private_folder(ctx.private_to) if scope is None and ctx.private_to else ""
         name = await resolved(scope(ctx))
         if not isinstance(name, str | int | UUID) or isinstance(name, bool) or name == "":
             raise TypeError(f"scope must give a string, a number or a UUID, and it gave {name!r:.50}.")
-        return f"private/{hashlib.sha256(f'scope {name}'.encode()).hexdigest()}/"
+        return _private_folder(hashlib.sha256(f"scope {name}".encode()).hexdigest())
 
     return folder
+
+
+def _private_folder(name: str) -> str:
+    return f"private/{name}/"
+
+
+def _kept_in(store: Store, scope: Scope, tools: list[Tool]) -> list[Tool]:
+    """Note the store on these tools, so that the service finds their keys when it deletes a conversation."""
+    for one in tools:
+        one.private_store = store if scope is None else None
+    return tools
+
+
+async def delete_private_keys(store: Store, conversation_id: str) -> None:
+    """Remove the files and tasks of an anonymous caller's conversation. A store with no `delete` keeps them."""
+    if delete := getattr(store, "delete", None):
+        for key in await store.list_keys(_private_folder(private_name("", conversation_id))):
+            await delete(key)
 
 
 def file_tools(store: Store, prefix: str = "files/", *, scope: Scope = None) -> list[Tool]:
@@ -69,7 +88,7 @@ def file_tools(store: Store, prefix: str = "files/", *, scope: Scope = None) -> 
         return [found.removeprefix(start) for found in await store.list_keys(start + starts_with)]
 
     repeatable = tool(idempotent=True)
-    return [repeatable(read_file), repeatable(write_file), repeatable(list_files)]
+    return _kept_in(store, scope, [repeatable(read_file), repeatable(write_file), repeatable(list_files)])
 
 
 def task_tools(store: LockingStore, key: str = "tasks.json", *, scope: Scope = None) -> list[Tool]:
@@ -128,4 +147,5 @@ def task_tools(store: LockingStore, key: str = "tasks.json", *, scope: Scope = N
         return find(tasks, id)
 
     repeatable = tool(idempotent=True)
-    return [tool(create_task), repeatable(list_tasks), repeatable(get_task), repeatable(update_task)]
+    tools: list[Tool] = [tool(create_task), repeatable(list_tasks), repeatable(get_task), repeatable(update_task)]
+    return _kept_in(store, scope, tools)
