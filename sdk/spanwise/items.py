@@ -219,7 +219,7 @@ class ToolResultText(_Item):
     content: str
     is_error: bool = False
     type: Literal["tool_result_text"] = field(default="tool_result_text", kw_only=True, repr=False)
-    # True when the tool raised something other than ToolError, so the text is not meant for end users.
+    # True when the text is not for end users: the tool raised no ToolError, or the text lists a sub-agent's calls.
     crashed: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 

@@ -26,6 +26,7 @@ from spanwise import (
 )
 from spanwise.testing import Reply, ScriptedModel, call
 from tests.agent.test_durable import JOB, Mortal
+from tests.service.people import Work
 from tests.support.checks import collect, forever, results
 from tests.support.middleware import hook
 from tests.support.server import eventually
@@ -60,6 +61,41 @@ async def test_the_parent_hears_what_a_failed_sub_agent_had_done(job):
     agent, _ = stored([call("billing", input="Go."), "Done."], [billing.as_tool()])
     result = await agent.run(**approve(*(await agent.run("Go.", **job)).pending), **job)
     assert results(result.history)[0].endswith('are not undone. The latest:\n- refund {"amount":5}: refunded 5')
+
+
+@pytest.mark.parametrize("job", [PLAIN, JOB])
+@pytest.mark.parametrize("message", [None, "Well?"])
+@pytest.mark.parametrize("is_deep", [False, True])
+async def test_the_parent_hears_what_a_cancelled_sub_agent_had_done(job, message, is_deep):
+    work = Work()
+    model = ScriptedModel([call("refund", amount=5), call("work")])
+    billing = Agent(model, name="billing", tools=[refunder([]), work.tool])
+    if is_deep:
+        billing = Agent(ScriptedModel([call("billing", input="Go.")]), name="billing", tools=[billing.as_tool()])
+    agent, _ = stored([call("billing", input="Go."), "Done."], [billing.as_tool()])
+    running = asyncio.create_task(agent.run("Go.", deps="boss", **job))
+    await work.begun.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    result = await (agent.run(message, **PLAIN) if message else agent.run(**PLAIN))
+    (told,) = results(agent.models[0].requests[-1].messages)
+    # Only a durable run leaves the agent in between with its call open.
+    refund = "- refund: finished" if is_deep and job == JOB else '- refund {"amount":5}: refunded 5'
+    assert f"{refund}\n- work" in told and results(result.history) == [told]
+
+
+@pytest.mark.parametrize("redacts", [False, True])
+async def test_a_new_message_tells_what_a_paused_sub_agent_had_done_and_gets_past_no_hook(redacts):
+    model = ScriptedModel([[call("refund", amount=5), call("refund", amount=6)]])
+    billing = Agent(model, name="billing", tools=[refunder([])])
+    middleware = [hook("after_tool", lambda ctx, call, result: result.items.clear())] if redacts else []
+    agent, _ = stored([call("billing", input="Go."), "Done."], [billing.as_tool()], middleware)
+    await agent.run(**approve((await agent.run("Go.", **PLAIN)).pending[0]), **PLAIN)
+    result = await agent.run("Never mind.", **PLAIN)
+    (told,) = results(agent.models[0].requests[-1].messages)
+    quoted = ['- refund {"amount":5}: refunded 5', '- refund {"amount":6}: did not run']
+    assert told.splitlines()[1:] == (["- refund: finished", "- refund: did not run"] if redacts else quoted)
+    assert results(result.history) == [told]
 
 
 @pytest.mark.parametrize("job", [PLAIN, JOB])

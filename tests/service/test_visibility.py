@@ -24,7 +24,7 @@ from spanwise import (
 )
 from spanwise.service import create_app
 from spanwise.testing import Reply, ScriptedModel, call
-from tests.service.people import new_id
+from tests.service.people import Work, new_id
 from tests.service.responses import events, frames, opened
 from tests.support.middleware import hook
 
@@ -275,3 +275,20 @@ async def test_a_stream_adds_up_to_what_a_reload_gives(serve, seed):
         parts = [part for one in messages if one["id"] == f"{number}-answer" for part in one["parts"]]
         reloaded = [part[name] for part in parts for name in ("text", "output", "errorText") if name in part]
         assert sorted(text for step in steps for text in step.values()) == sorted(reloaded)
+
+
+async def test_what_a_stopped_sub_agent_had_done_reaches_the_model_and_not_the_user(serve):
+    work = Work()
+    model = ScriptedModel([call("look_up"), call("work")])
+    helper = Agent(model, name="helper", tools=[tool(name="look_up")(lambda: SECRET), work.tool])
+    agent = Agent(ScriptedModel([call("helper", input="Go."), "Done."]), tools=[helper.as_tool()])
+    client = await serve(create_app(agent))
+    async with client.stream("POST", "/v1/chat/stream", json={"message": "Go."}) as stream:
+        conversation_id = stream.headers["x-conversation-id"]
+        await work.begun.wait()
+        await client.post(f"/v1/conversations/{conversation_id}/cancel")
+        stopped = (await stream.aread()).decode()
+    answer = await client.post("/v1/chat", json={"conversation_id": conversation_id})
+    reloaded = await client.get(f"/v1/conversations/{conversation_id}")
+    assert answer.json()["answer"] == "Done." and SECRET in agent.models[0].requests[-1].messages[-1].content
+    assert SECRET not in stopped + answer.text + reloaded.text

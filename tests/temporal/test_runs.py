@@ -280,6 +280,7 @@ async def test_a_cancel_reaches_the_tools_and_closes_every_call(site):
     stored = await site.conversation.load(site.id)
     assert_sendable(stored)
     assert raised.value.history == stored and ["unknown" in text for text in results(stored)] == [True, True, False]
+    assert results(stored)[0].endswith("- slow: outcome unknown")
     assert "private" not in str(await site.beside_the_log())
     assert (await agent.run("Hello?", conversation_id=site.id)).output == "Next."
     await site.conversation.delete(site.id)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from spanwise.core.decisions import Approve, Decision
-from spanwise.items import CallStatus, ToolUse
+from spanwise.items import CallStatus, ToolResultText, ToolUse
 
 Move = Literal["propose", "wait", "start", "close"]
 
@@ -96,3 +96,9 @@ def closing_note(call: ToolUse, *, waiting_below: bool = False) -> str:
     if call.call_status == "waiting":
         return _NOT_SUPPLIED if call.waits_for == "result" else _NOT_APPROVED
     return NOT_RUN if call.call_status == "proposed" else OUTCOME_UNKNOWN
+
+
+def error_result(call: ToolUse, text: str | None = None, work: str = "") -> ToolResultText:
+    """By default, with the closing note. `work` lists a sub-agent's calls, which `crashed` keeps from end users."""
+    text = closing_note(call) if text is None else text
+    return ToolResultText(call.tool_use_id, text + work, is_error=True, crashed=True if work else None)

@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from spanwise.core import calls
 from spanwise.core.run import Run, Scope, current_scope
 from spanwise.errors import ToolError
 from spanwise.events import ToolProgress
-from spanwise.items import Item, ToolResultText, ToolUse, encodable
+from spanwise.items import ToolResultText, ToolUse, encodable
 from spanwise.tools import ToolResult
 from spanwise.tools.callee import Callee
+from spanwise.tools.work_done import work_done
 from spanwise.tracing.run_spans import ToolSpan
 
 logger = logging.getLogger("spanwise.tools")
@@ -19,9 +21,6 @@ logger = logging.getLogger("spanwise.tools")
 _FIRST_RETRY_SECONDS = 0.05
 _MAX_RETRY_SECONDS = 2
 _MAX_UNREAD_EVENTS = 10_000
-# In what the model is told of a failed sub-agent.
-_MAX_LISTED_CALLS = 30
-_MAX_QUOTED_CHARACTERS = 200
 
 
 class CallFailure(Exception):
@@ -35,29 +34,19 @@ class CallFailure(Exception):
 def failure_result(run: Run, call: ToolUse, span: ToolSpan, error: BaseException) -> ToolResult:
     run.raise_if_fatal(error)
     span.fail(error, error.error_type if isinstance(error, CallFailure) else None)
+    work = work_done(run.record.histories, call.tool_use_id)
     if isinstance(error, ToolError | CallFailure):
-        return ToolResult([ToolResultText(call.tool_use_id, str(error), is_error=True)])
+        return ToolResult([calls.error_result(call, str(error), work)])
     logger.error("Tool %s raised.", call.name, exc_info=error)
     # Its text could repeat a secret, so the model gets only its type.
-    text = f"The tool failed with {type(error).__name__}."
-    text += _work_done(run.record.histories.get(call.tool_use_id) or ())
+    text = f"The tool failed with {type(error).__name__}.{work}"
     return ToolResult([ToolResultText(call.tool_use_id, text, is_error=True, crashed=True)])
 
 
-def _work_done(sub_agents_rows: Sequence[Item]) -> str:
-    """Lists a failed sub-agent's calls. Its rows are about to go, and the parent's model would repeat the calls."""
-    made = [call for call in sub_agents_rows if isinstance(call, ToolUse) and not call.is_answer]
-    if not made:
-        return ""
-    results = {item.tool_use_id: item for item in sub_agents_rows if isinstance(item, ToolResultText)}
-    lines = [f" Its calls so far ({len(made)}) are not undone. The latest:"]
-    for call in made[-_MAX_LISTED_CALLS:]:
-        arguments = (call.edited_arguments or call.content)[:_MAX_QUOTED_CHARACTERS]
-        outcome = "no text result"
-        if result := results.get(call.tool_use_id):
-            outcome = ("error: " if result.is_error else "") + result.content[:_MAX_QUOTED_CHARACTERS]
-        lines.append(f"- {call.name} {arguments}: {outcome}")
-    return "\n".join(lines)
+def closing_result(run: Run, call: ToolUse) -> ToolResultText:
+    """For a call that is closed without hooks. An after_tool hook may be there to redact, so then nothing is quoted."""
+    work = work_done(run.record.histories, call.tool_use_id, may_quote=not run.hooks.table["after_tool"])
+    return calls.error_result(call, run.record.closing_note(call), work)
 
 
 class Invocation:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from spanwise.core import calls
-from spanwise.items import Item, OutputItem, ResultItem, ToolResultText, ToolUse
+from spanwise.items import Item, OutputItem, ResultItem, ToolUse
 
 _Identified = TypeVar("_Identified", ToolUse, ResultItem)
 
@@ -31,7 +31,7 @@ class _Call:
 
 
 def repair(
-    items: Sequence[Item], leave_open: Collection[str] = (), note: Callable[[ToolUse], str] = calls.closing_note
+    items: Sequence[Item], leave_open: Collection[str] = (), note: Callable[[ToolUse], Item] = calls.error_result
 ) -> list[Item]:
     """Results with no call are dropped. A call with no result gets `note`, unless its item_id is in `leave_open`."""
     repaired: list[Item] = []
@@ -42,7 +42,7 @@ def repair(
             turn.append(entry)
             stays_open = not entry.results and entry.item.item_id in leave_open
             if not entry.results and not stays_open:
-                entry.results.append(ToolResultText(entry.item.tool_use_id, note(entry.item), is_error=True))
+                entry.results.append(note(entry.item))
             has_right_status = stays_open or entry.item.call_status == "done"
             repaired.append(entry.item if has_right_status else calls.moved(entry.item, "close"))
             continue

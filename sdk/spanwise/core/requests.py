@@ -1,7 +1,9 @@
 """The history as a request: with notes for what is set aside or still open, and with middleware's edits."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
+from spanwise.core.invocation import closing_result
 from spanwise.core.repair import repair
 from spanwise.core.run import Run
 from spanwise.items import (
@@ -64,7 +66,7 @@ def _messages(run: Run, without: Mapping[str, str]) -> list[Item]:
     messages = history.visible()
     if history.open_calls:
         # A new message has come instead of a decision. The calls are closed for good only when a model answers it.
-        messages = repair(messages, note=run.record.closing_note)
+        messages = repair(messages, note=partial(closing_result, run))
     if without:
         messages = [item.replace(set_aside=without.get(item.item_id, item.set_aside)) for item in messages]
     return as_sent(messages) if without or history.has_set_aside else messages

@@ -7,7 +7,7 @@ from typing import Any
 
 from spanwise.core import calls
 from spanwise.core.decisions import Approve, Decision, Deny, Supply, to_decision
-from spanwise.core.invocation import CallFailure, Invocation, failure_result
+from spanwise.core.invocation import CallFailure, Invocation, closing_result, failure_result
 from spanwise.core.output import output_json
 from spanwise.core.run import Run
 from spanwise.core.toolbox import is_enabled
@@ -58,8 +58,7 @@ def close_call(run: Run, call_id: str, results: Sequence[Item], **recorded: str 
 
 def close_unfinished(run: Run, unfinished: Sequence[ToolUse]) -> None:
     for call in unfinished:
-        note = ToolResultText(call.tool_use_id, run.record.closing_note(call), is_error=True)
-        close_call(run, call.tool_use_id, [note])
+        close_call(run, call.tool_use_id, [closing_result(run, call)])
 
 
 class _Refused(Exception):

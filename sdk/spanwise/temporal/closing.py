@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from spanwise.agent import Agent, Commit, Context, Middleware, pending_calls
-from spanwise.core.calls import closing_note
+from spanwise.core.calls import closing_note, error_result
+from spanwise.core.record import split_rows
 from spanwise.core.repair import repair
 from spanwise.errors import AgentError, RunIdError
 from spanwise.items import Item, ToolDef, ToolUse
@@ -13,6 +14,7 @@ from spanwise.middleware import Conversation
 from spanwise.temporal.snapshot import has_answered
 from spanwise.temporal.tickets import Request
 from spanwise.testing import ScriptedModel
+from spanwise.tools.work_done import work_done
 from spanwise.tracing.propagation import propagating_without_spans
 
 
@@ -33,8 +35,10 @@ class _CloseCalls(Middleware):
         ctx.restore(stored, {None: replace(ctx.progress, ending=None)})
         nested = [item for item in stored if item.parent_call_id]
 
-        def note(call: ToolUse) -> str:
-            return closing_note(call, waiting_below=not call.waits_for and bool(pending_calls([call, *nested])))
+        def note(call: ToolUse) -> Item:
+            text = closing_note(call, waiting_below=not call.waits_for and bool(pending_calls([call, *nested])))
+            # The agent's hooks do not run here, and one of them may be there to redact.
+            return error_result(call, text, work_done(split_rows(nested), call.tool_use_id, may_quote=False))
 
         ctx.history = repair([item for item in stored if not item.parent_call_id], note=note)
 
