@@ -174,3 +174,24 @@ async def test_going_on_never_takes_a_rejected_answer_for_the_answer(serve):
     ]
     problem(await client.post("/v1/chat", json={"conversation_id": thread}), 502, "invalid_output")
     assert "Free." not in (await client.get(f"/v1/conversations/{thread}")).text
+
+
+async def test_going_on_never_takes_a_sub_agents_answer_for_the_answer(serve):
+    class FailsBeforeTheResult(MemoryStore):
+        is_down = True
+
+        async def write(self, key, content):
+            if self.is_down and "tool_result_text" in content:
+                raise ConnectionError
+            await super().write(key, content)
+
+        async def append(self, key, content):
+            await self.write(key, (await self.read(key) or "") + content)
+
+    helper = Agent(ScriptedModel(["Helped."]), name="helper")
+    agent = Agent(ScriptedModel([call("helper", input="Go."), "Done."]), tools=[helper.as_tool()])
+    client = await serve(create_app(agent, store=(store := FailsBeforeTheResult())))
+    failed = problem(await client.post("/v1/chat", json={"message": "Go."}), 500, "internal_error")
+    store.is_down = False
+    answer = await client.post("/v1/chat", json={"conversation_id": failed["conversation_id"]})
+    assert answer.json().get("answer") == "Done."

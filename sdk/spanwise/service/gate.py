@@ -8,6 +8,7 @@ from spanwise.errors import ApprovalError
 from spanwise.items import InputItem
 from spanwise.service.access import not_found
 from spanwise.service.asks import Ask
+from spanwise.service.messages import own_rows
 from spanwise.service.problems import Refusal
 from spanwise.service.rewinding import place_message
 from spanwise.service.stored import is_answered
@@ -46,5 +47,5 @@ class Gate:
         if adds_message and not self.message_overrules and need_approval - ctx.approvals.keys():
             raise Refusal(409, "approval_pending", "A call waits for an approver. Send the message once it is decided.")
         has_work = bool(self.message or ctx.approvals or pending or is_resumed)
-        if not has_work and is_answered(ctx.history):
+        if not has_work and is_answered(own_rows(ctx.history)):
             raise Refusal(409, "nothing_to_do", "The conversation has its answer. Send a message.")
