@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from spanwise import Agent, InputFile, InputText, load_history, register_global_tracer
+from spanwise import Agent, ContextSummary, InputFile, InputText, load_history, register_global_tracer
 from spanwise.evals import evaluate
 from spanwise.testing import ScriptedModel, call
 from spanwise.tracing.directory import DirectoryProcessor
@@ -124,6 +124,20 @@ async def test_an_exported_case_asks_what_its_run_was_asked(capture):
     requests.clear()
     await evaluate(triage, "cases.jsonl", [names_a_price], name="v", concurrency=1)
     assert requests == original and requests[2][0] == "billing"
+
+
+async def test_an_exported_case_keeps_its_agent_when_the_handoff_was_summarised(capture):
+    model = ScriptedModel(["Soon."] * 3)
+    billing = Agent(model, name="billing")
+    triage = Agent(model_of(lambda text: call("transfer_to_billing")), name="triage", handoffs=[billing])
+    earlier = [*(await triage.run("Refund me.")).history, ContextSummary("They want a refund.")]
+    unregister = register_global_tracer(DirectoryProcessor(Path("traces").absolute()))
+    await triage.run([*earlier, InputText("When?")])
+    unregister()
+    Path("cases.jsonl").write_text(run("export", "traces", "--format", "dataset").stdout)
+    await evaluate(triage, "cases.jsonl", [names_a_price], name="v")
+    _, original, evaluated = model.requests
+    assert list(evaluated.messages) == list(original.messages)
 
 
 async def test_an_evaluation_gives_its_failing_cases_back():

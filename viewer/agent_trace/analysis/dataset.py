@@ -86,16 +86,22 @@ def _input(conversations: Conversations) -> str | list[dict[str, Any]]:
         return items[0].content
     rows = [_row(item) for item in items]
     calls = conversations.members(agent, Kind.MODEL)
-    if is_spanwise and calls:
-        _mark_handoff(rows, calls[0].agent_name)
+    if is_spanwise and agent and calls:
+        _mark_handoff(rows, agent.label, calls[0].agent_name)
     return rows
 
 
-def _mark_handoff(rows: list[dict[str, Any]], active_agent: str) -> None:
+def _mark_handoff(rows: list[dict[str, Any]], first_agent: str, active_agent: str) -> None:
     """If an earlier turn was handed to the agent that began this run, the case must begin with that agent too."""
-    handoffs = [row for row in rows if row.get("name") == f"transfer_to_{active_agent}"]
-    if handoffs:
+    name = f"transfer_to_{active_agent}"
+    if handoffs := [row for row in rows if row.get("name") == name]:
         handoffs[-1]["handed_to"] = active_agent
+    elif active_agent != first_agent and rows[0]["type"] == "context_summary":
+        # The trace lacks what was summarised, so the handoff is written anew. No model sees what precedes a summary.
+        rows[:0] = [
+            {"type": "tool_use", "tool_use_id": "handoff", "name": name, "content": "{}", "handed_to": active_agent},
+            {"type": "tool_result_text", "tool_use_id": "handoff", "content": "Handed off."},
+        ]
 
 
 def _row(item: Item) -> dict[str, Any]:
