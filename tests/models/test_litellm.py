@@ -11,10 +11,10 @@ from spanwise.models import ModelRequest, litellm_model, model_info
 from spanwise.models.litellm import answers
 from spanwise.models.litellm.loader import litellm
 from spanwise.models.litellm.table import LitellmTable
-from tests.models.routes import KEY, make_model
+from tests.models.routes import KEY, make_model, wire_format
 from tests.support.checks import collect, run_python
 from tests.support.server import Raw
-from tests.support.wire import Answer, encode
+from tests.support.wire import FORMATS, Answer, encode
 
 PROGRAM = """
 import json, sys
@@ -225,3 +225,13 @@ def test_the_cache_stays_bounded(tmp_path, monkeypatch):
     for number in range(25):
         model_info(f"openai:unlisted-{number}")
     assert 0 < len(list(tmp_path.rglob("*.answer"))) <= 10
+
+
+@pytest.mark.parametrize("route", ["litellm", "litellm_anthropic", "litellm_gemini"])
+async def test_an_answer_that_litellm_gives_up_on_midway_is_no_answer(route, server, monkeypatch):
+    monkeypatch.setattr(litellm(), "post_call_rules", [lambda input: "forbidden" not in input])
+    # In one piece, so that the provider has finished before litellm refuses.
+    events = FORMATS[wire_format(route)](Answer("The word forbidden is here."), {"model": "any"})
+    server.script(Raw([b"".join(map(encode, events))]))
+    with pytest.raises(ModelFailure, match="post-call-rule"):
+        await collect(make_model(route, server).stream(ModelRequest(None, [InputText("Hi")])))

@@ -149,7 +149,7 @@ class LitellmModel(ProviderModel):
                         yield delta
             except Exception:
                 # litellm refuses some answers that are whole, such as one with no finish reason.
-                if not (tap.decoder and tap.decoder.ended and not tap.failure):
+                if not tap.shows_whole(decoder):
                     raise
             decoder.close_part()
             for delta in decoder.take():

@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from spanwise.errors import ModelFailure
+from spanwise.items import OutputText, ToolUse
 from spanwise.models import sse
 from spanwise.models.codecs import FORMATS
 from spanwise.models.codecs.decoder import Decoder, Json
@@ -42,6 +43,14 @@ class Tap:
         self._read = self.response.aiter_bytes
         self.response.aiter_bytes = self._watched
 
+    def shows_whole(self, from_litellm: Decoder) -> bool:
+        """Whether the provider has finished its answer, and litellm has passed on all its text and calls."""
+        wire = self.decoder
+        if wire is None or self.failure or not (wire.ended or wire.reason):
+            return False
+        # litellm passes on nothing of a response that is not a stream.
+        return self.parser.is_plain_json or _text_and_calls(wire) == _text_and_calls(from_litellm)
+
     async def _watched(self, *arguments: Any, **keywords: Any) -> AsyncIterator[bytes]:
         async for data in self._read(*arguments, **keywords):
             self.bytes_since_chunk += len(data)
@@ -66,6 +75,12 @@ class Tap:
                 # It may be only a dialect that litellm knows and we do not, so reading goes on.
                 self.failure = self.failure or failure
         self.decoder.take()
+
+
+def _text_and_calls(decoder: Decoder) -> tuple[str, list[str]]:
+    decoder.close_part()
+    pieces = (piece for part in decoder.parts if part.item_class is OutputText for piece in part.pieces)
+    return "".join(pieces), [part.name for part in decoder.parts if part.item_class is ToolUse]
 
 
 def _find_response(source: object) -> Any:
