@@ -11,10 +11,11 @@ from itertools import groupby, islice
 
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations, common_prefix
+from agent_trace.analysis.counting import UNKNOWN_DIALECT
 from agent_trace.analysis.findings import location
 from agent_trace.analysis.pairing import pair_up
 from agent_trace.analysis.transcript import answer, outermost_transcript, question
-from agent_trace.analysis.tree import UNKNOWN_DIALECT, Tree
+from agent_trace.analysis.tree import Tree
 from agent_trace.dialects.items import Item, canonical
 from agent_trace.nodes import STEPS, Node
 from agent_trace.spans import Attributes, Kind

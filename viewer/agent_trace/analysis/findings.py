@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from agent_trace import text
 from agent_trace.analysis.conversation import Conversations
-from agent_trace.analysis.tree import NO_USAGE_REPORTED, Tree, covered_time, own_time
+from agent_trace.analysis.counting import NO_USAGE_REPORTED
+from agent_trace.analysis.tree import Tree, covered_time, own_time
 from agent_trace.dialects import content
 from agent_trace.dialects.items import canonical
 from agent_trace.dialects.sdks import spanwise
