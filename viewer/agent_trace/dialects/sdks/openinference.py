@@ -10,19 +10,19 @@ from agent_trace.spans import Attributes, Facts, Kind, SpanData
 from agent_trace.text import parsed_python
 
 # What stands in place of content that was configured to be hidden.
-_HIDDEN = "__REDACTED__"
+HIDDEN = "__REDACTED__"
 
 
 def _messages(prefix: str, role: str) -> Read:
     def read(span: SpanData) -> Any:
-        messages = (each for each in unflatten(span.attributes, prefix) if each.get("content") != _HIDDEN)
+        messages = (each for each in unflatten(span.attributes, prefix) if each.get("content") != HIDDEN)
         return [{"role": role, **each, "content": blocks_or_text(each.get("content"))} for each in messages] or None
 
     return read
 
 
 def _value(key: str) -> Read:
-    return lambda span: None if (value := first(span.attributes, key)) == _HIDDEN else value
+    return lambda span: None if (value := first(span.attributes, key)) == HIDDEN else value
 
 
 def _arguments(span: SpanData) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent_trace.dialects.dialect import Dialect, at, has_key
+from agent_trace.dialects.sdks import openinference
 from agent_trace.spans import Attributes, Facts, SpanData
 from agent_trace.text import parsed, parsed_python
 
@@ -26,7 +27,7 @@ def _answer(span: SpanData) -> Any:
     """A streamed run's output is all of its events as Python prints them, and the last has the answer."""
     output = span.attributes.get("output.value")
     if not isinstance(output, str) or _LAST_STEP not in output:
-        return None if output == "__REDACTED__" else output
+        return None if output == openinference.HIDDEN else output
     printed = output.rpartition(_LAST_STEP)[2].removesuffix(")")
     match parsed_python(f"[{printed}]"):
         case [answer]:
