@@ -17,6 +17,7 @@ class Nest:
     taken_ids: dict[str, int] = field(default_factory=dict)
     ruled_out: RuledOut = field(default_factory=dict)
     owner: str | None = None
+    # The name under which private files and tasks are kept.
     private_to: str | None = None
 
     def claim(self, owner: str, conversation_id: str | None) -> None:

@@ -34,11 +34,12 @@ class _CloseCalls(Middleware):
         # Drop the ending, since a paused run that has one returns its stored result and writes nothing.
         ctx.restore(stored, {None: replace(ctx.progress, ending=None)})
         nested = [item for item in stored if item.parent_call_id]
+        rows_by_call = split_rows(nested)
 
         def note(call: ToolUse) -> Item:
             text = closing_note(call, waiting_below=not call.waits_for and bool(pending_calls([call, *nested])))
             # The agent's hooks do not run here, and one of them may be there to redact.
-            return error_result(call, text, work_done(split_rows(nested), call.tool_use_id, may_quote=False))
+            return error_result(call, text, work_done(rows_by_call, call.tool_use_id, may_quote=False))
 
         ctx.history = repair([item for item in stored if not item.parent_call_id], note=note)
 
