@@ -208,10 +208,9 @@ async def test_connections_are_reused_and_proxy_variables_honoured(server, backu
         await agent.run("Hi")
     assert len({request.peer for request in server.requests}) == 1
     monkeypatch.setenv("http_proxy", backup.url)
-    monkeypatch.setenv("no_proxy", "example.com")
-    await agent.run("Hi")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    await agent.run("Hi")
+    for bypassed in ("example.com", "127.0.0.1"):
+        monkeypatch.setenv("no_proxy", bypassed)
+        await Agent(make_model("chat_completions", server)).run("Hi")
     assert (len(server.requests), len(backup.requests)) == (4, 1)
 
 

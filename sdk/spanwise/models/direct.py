@@ -31,6 +31,7 @@ class _Plan:
     """All of a request but its key and messages. It depends only on the tools and settings, so runs share it."""
 
     url: str
+    proxy: str | None
     encoder_class: type[Encoder]
     dialect: Dialect
     envelope: Json
@@ -81,7 +82,8 @@ class DirectModel(ProviderModel):
             decoder = encoder.decoder_class(encoder.origin())
             if plan.sent_settings:
                 yield plan.sent_settings
-            async with aclosing(transport.post_for_events(plan.url, headers, _json(body), decoder.has_ended)) as reads:
+            reads = transport.post_for_events(plan.url, plan.proxy, headers, _json(body), decoder.has_ended)
+            async with aclosing(reads):
                 async for events in reads:
                     try:
                         decoder.feed(events)
@@ -165,7 +167,8 @@ class DirectModel(ProviderModel):
         url = route.endpoint.url(address, shape["format"], self.name, listing.row)
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        plan = _Plan(url, type(encoder), dialect, envelope, shape["betas"], sent_settings, needs_signed_turn)
+        proxy = transport.proxy_for(url)
+        plan = _Plan(url, proxy, type(encoder), dialect, envelope, shape["betas"], sent_settings, needs_signed_turn)
         self._plans[key] = plan
         return plan
 

@@ -2,10 +2,7 @@
 
 import asyncio
 import importlib
-import os
-import sys
 from collections.abc import AsyncGenerator, Callable, Mapping
-from functools import lru_cache
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -18,7 +15,6 @@ if TYPE_CHECKING:
     import aiohttp
 
 _CONNECT_TIMEOUT = 10
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 
 _loaded = False
 
@@ -44,17 +40,8 @@ def _new_session() -> "aiohttp.ClientSession":
 _sessions = PerLoop(_new_session)
 
 
-def _proxy(url: str) -> str | None:
+def proxy_for(url: str) -> str | None:
     """aiohttp's own trust_env costs two thread hops a request, and would send credentials from .netrc."""
-    variables = [os.environ.get(name) for name in _PROXY_VARIABLES]
-    if not any(variables) and sys.platform == "linux":
-        return None
-    return _proxy_for(url, *variables, os.environ.get("no_proxy"), os.environ.get("NO_PROXY"))
-
-
-@lru_cache(maxsize=256)
-def _proxy_for(url: str, *variables: str | None) -> str | None:
-    """The variables are only part of the cache's key."""
     from urllib.request import getproxies, proxy_bypass
 
     parts, proxies = urlsplit(url), getproxies()
@@ -63,7 +50,7 @@ def _proxy_for(url: str, *variables: str | None) -> str | None:
 
 
 async def post_for_events(
-    url: str, headers: Mapping[str, str], body: bytes, is_finished: Callable[[], bool]
+    url: str, proxy: str | None, headers: Mapping[str, str], body: bytes, is_finished: Callable[[], bool]
 ) -> AsyncGenerator[list[bytes], None]:
     """Yield the `data` of the events that each read completes, until the body ends or `is_finished()`."""
     import aiohttp
@@ -71,7 +58,7 @@ async def post_for_events(
     client = await _sessions.get()
     try:
         # A redirect could carry the key to another host.
-        async with client.post(url, data=body, headers=headers, proxy=_proxy(url), allow_redirects=False) as response:
+        async with client.post(url, data=body, headers=headers, proxy=proxy, allow_redirects=False) as response:
             if response.status != 200:
                 raise await _failure(response)
             parser = EventParser()
