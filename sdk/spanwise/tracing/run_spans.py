@@ -35,12 +35,9 @@ class _MeasuredSpan(Span):
 
     duration: ClassVar[Histogram]
 
-    def __init__(
-        self, name: str, labels: dict[str, Any], attributes: dict[str, Any], *, measured: bool, **options: Any
-    ) -> None:
+    def _start_measuring(self, labels: dict[str, Any], *, measured: bool) -> None:
         self._labels, self.measured = labels, measured
         self._started = time.perf_counter()
-        super().__init__(name, without_none(labels | attributes), **options)
 
     def _measure(self, labels: dict[str, Any]) -> None:
         self.duration.record(time.perf_counter() - self._started, labels)
@@ -70,7 +67,9 @@ class AgentSpan(_MeasuredSpan):
         diversion = current_diversion.get()
         capture = content.capturing(diversion)
         given = user_attributes(attributes)
-        self.shared = {"gen_ai.conversation.id": shown_id(conversation_id), **given, "gen_ai.agent.name": name}
+        self.shared = {**given, "gen_ai.agent.name": name}
+        if conversation_id is not None:
+            self.shared.setdefault("gen_ai.conversation.id", shown_id(conversation_id))
         self._left_out: dict[str, int] = {}
         own = {
             "spanwise.type": "agent",
@@ -80,8 +79,8 @@ class AgentSpan(_MeasuredSpan):
             "gen_ai.output.type": "json" if structured else "text",
             "spanwise.content_captured": capture,
         }
-        measured = not diversion and metrics.has_provider()
-        super().__init__(f"invoke_agent {name}", {"gen_ai.agent.name": name}, self.shared | own, measured=measured)
+        self._start_measuring({"gen_ai.agent.name": name}, measured=not diversion and metrics.has_provider())
+        super().__init__(f"invoke_agent {name}", self.shared | without_none(own))
         self.messages = MessageLog(self, capture and self.recording, given)
 
     def record_input(self, earlier: Sequence[Item], new: Sequence[Item]) -> list[Item]:
@@ -169,32 +168,29 @@ class ModelSpan(_MeasuredSpan):
         self._first_chunk: float | None = None
         self._usage: Usage | None = None
         self._settings: dict[str, Any] = {}
-        labels = {
+        labels: dict[str, Any] = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": provider,
             "gen_ai.request.model": model,
-            "server.address": server and server[0],
-            "server.port": server and server[1],
         }
-        own = {
+        if server:
+            labels["server.address"], labels["server.port"] = server
+        attributes = {
+            **labels,
+            **agent.shared,
             "spanwise.type": "model",
             "spanwise.turn": turn,
             "spanwise.attempt.number": attempt,
             "spanwise.attempt.reason": reason,
-            "spanwise.attempt.skipped": skipped or None,
             "gen_ai.request.stream": True,
-            "gen_ai.output.type": "json" if structured else None,
         }
+        if skipped:
+            attributes["spanwise.attempt.skipped"] = skipped
+        if structured:
+            attributes["gen_ai.output.type"] = "json"
+        self._start_measuring(labels, measured=agent.measured)
         parent = agent.as_parent() if agent.recording else None
-        super().__init__(
-            f"chat {model}",
-            labels,
-            agent.shared | own,
-            measured=agent.measured,
-            kind=trace.SpanKind.CLIENT,
-            parent=parent,
-            part_of=agent,
-        )
+        super().__init__(f"chat {model}", attributes, kind=trace.SpanKind.CLIENT, parent=parent, part_of=agent)
 
     def describe_request(self, instructions: str | None, items: Sequence[Item], tools: Sequence[ToolDef]) -> None:
         if self._messages.capture and self.recording:
@@ -269,14 +265,18 @@ class ToolSpan(_MeasuredSpan):
             "gen_ai.tool.type": kind,
             "gen_ai.agent.name": agent.shared["gen_ai.agent.name"],
         }
-        own = {
+        attributes = {
+            **agent.shared,
             "spanwise.type": "tool",
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": name,
+            "gen_ai.tool.type": kind,
             "gen_ai.tool.call.id": call.tool_use_id,
-            "gen_ai.tool.description": (tool and tool.description[:1000]) or None,
         }
-        super().__init__(f"execute_tool {name}", labels, agent.shared | own, measured=agent.measured, part_of=agent)
+        if tool and tool.description:
+            attributes["gen_ai.tool.description"] = tool.description[:1000]
+        self._start_measuring(labels, measured=agent.measured)
+        super().__init__(f"execute_tool {name}", attributes, part_of=agent)
         if self._messages.capture and self.recording:
             for part in self._messages.parts([call]):
                 self.set_content("gen_ai.tool.call.arguments", part["arguments"], PREVIEW_BYTES)
@@ -285,7 +285,7 @@ class ToolSpan(_MeasuredSpan):
         self.otel.add_event("spanwise.tool.retry", {"spanwise.attempt.number": attempt, "error.type": error_type})
 
     def decided(self, decision: str, by: str | None, edited_arguments: str | None) -> None:
-        self.set_known({"spanwise.approval.decision": decision, "spanwise.approval.by": by and encodable(by)})
+        self.set_known({"spanwise.approval.decision": decision, "spanwise.approval.by": by})
         if edited_arguments is None or not self.recording:
             return
         self.otel.set_attribute("spanwise.approval.edited", True)
