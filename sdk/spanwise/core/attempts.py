@@ -53,7 +53,7 @@ async def attempt(
         idle_timeout = run.spec.retry_strategy.idle_timeout
         clock = AttemptClock(run.spec.config.api_timeout, details.first_token_timeout, idle_timeout)
         try:
-            async with clock:
+            with clock:
                 response = await _receive(model, request, span, draft, clock, channels_to_wait_for)
             if response.finish_reason == "content_filter":
                 raise ModelFailure("content_filter", "The provider's filter stopped the answer.", usage=response.usage)

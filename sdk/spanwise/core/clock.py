@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from math import inf
 from types import TracebackType
 from typing import Self
 
@@ -9,7 +10,7 @@ from spanwise.errors import ModelFailure
 
 
 class AttemptClock:
-    """Raises a "timeout" failure out of its `async with` block when a limit, in seconds, is passed.
+    """Raises a "timeout" failure out of its `with` block when a limit, in seconds, is passed.
 
     Resetting a timer for each chunk would be slow. So a chunk only sets `last_activity`, and one timer wakes up when
     the nearest limit could have passed, to check.
@@ -20,8 +21,7 @@ class AttemptClock:
         self._epoch = time.time_ns() - time.monotonic_ns()
         self.last_activity: int | None = None
         self._stopped_at: int | None = None
-        self._passed_limit = ""
-        self._timer: asyncio.TimerHandle | None = None
+        self._passed_limit: str | None = None
 
     def now(self) -> int:
         """Unix time in nanoseconds, as spans need. It is monotonic, so setting the system clock causes no timeout."""
@@ -37,21 +37,24 @@ class AttemptClock:
             self._started += now - self._stopped_at
         self.last_activity, self._stopped_at = now, None
 
-    async def __aenter__(self) -> Self:
+    def __enter__(self) -> Self:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task, self._earlier_cancels = task, task.cancelling()
         self._started = self.now()
-        self._deadline = await asyncio.timeout(None).__aenter__()
-        self._check()
+        self._check_after(min(self._whole, self._first_token or inf, self._idle or inf))
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
-    ) -> None:
-        if self._timer:
-            self._timer.cancel()
-        try:
-            await self._deadline.__aexit__(kind, error, stack)
-        except TimeoutError:
+    def __exit__(self, kind: object, error: BaseException | None, stack: TracebackType | None) -> None:
+        self._timer.cancel()
+        if self._passed_limit is None:
+            return
+        is_cancelled_by_others = self._task.uncancel() > self._earlier_cancels
+        if isinstance(error, asyncio.CancelledError) and not is_cancelled_by_others:
             raise ModelFailure("timeout", self._passed_limit) from None
+
+    def _check_after(self, seconds: float) -> None:
+        self._timer = self._task.get_loop().call_later(max(seconds, 0.01), self._check)
 
     def _check(self) -> None:
         now = self._stopped_at or self.now()
@@ -64,9 +67,8 @@ class AttemptClock:
             quiet = (now - (self.last_activity or now)) / 1e9
             limits.append((self._idle - quiet, "The stream stalled for {:g} s.", self._idle))
         remaining, message, limit = min(limits)
-        loop = asyncio.get_running_loop()
         if remaining > 0:
-            self._timer = loop.call_later(max(remaining, 0.01), self._check)
+            self._check_after(remaining)
         else:
             self._passed_limit = message.format(limit)
-            self._deadline.reschedule(loop.time())
+            self._task.cancel()
