@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 from urllib.parse import unquote_to_bytes
 
 import msgspec
@@ -43,6 +43,8 @@ _MIME_TYPES = {
     ".mkv": "video/x-matroska",
     ".wmv": "video/x-ms-wmv",
 }
+# Built once: `msgspec.json.decode(type=...)` takes longer to prepare than to read a call's arguments.
+_object_decoder = msgspec.json.Decoder(dict[str, Any])
 
 
 def encodable(text: str) -> str:
@@ -57,7 +59,7 @@ def to_json(value: object) -> str:
 def parse_object(text: str) -> dict[str, Any] | None:
     """The JSON object in `text`, or None if it holds anything else."""
     try:
-        return msgspec.json.decode(text, type=dict)
+        return _object_decoder.decode(text)
     except (msgspec.DecodeError, RecursionError):
         return None
 
@@ -80,7 +82,7 @@ class _Item:
         if not isinstance(content := fields.get("content", ""), str):
             raise TypeError(f"{type(self).__name__}.content must be a string, not {type(content).__name__}.")
         for name, value in fields.items():
-            if type(value) is str and not value.isascii():
+            if value and type(value) is str and not value.isascii():
                 self.__dict__[name] = encodable(value)
 
     def replace(self, **changes: str | bool | None) -> Self:
@@ -89,11 +91,19 @@ class _Item:
             names = [name for name in self.__dataclass_fields__ if name != "type"]
             unknown = min(changes.keys() - names)
             raise TypeError(f"{type(self).__name__} has no field {unknown} to change. It has: {', '.join(names)}.")
-        # Several times faster than dataclasses.replace, and a run replaces items at every step.
-        copy = object.__new__(type(self))
-        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
+        copy = with_fields(self, changes)
         copy._check_and_clean(changes)
         return copy
+
+
+_SomeItem = TypeVar("_SomeItem", bound=_Item)
+
+
+def with_fields(item: _SomeItem, changes: dict[str, Any]) -> _SomeItem:
+    """`item.replace` without its checks, for the ids and statuses that a run gives its items at every step."""
+    copy = object.__new__(type(item))
+    object.__setattr__(copy, "__dict__", item.__dict__ | changes)
+    return copy
 
 
 @dataclass(frozen=True)

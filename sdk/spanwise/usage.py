@@ -37,7 +37,7 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         # A total that leaves out tokens with no price would pass for the whole cost.
-        unpriced = any(usage.cost is None and usage.input_tokens is not None for usage in (self, other))
+        unpriced = _is_unpriced(self) or _is_unpriced(other)
         return Usage(
             _sum(self.input_tokens, other.input_tokens),
             _sum(self.output_tokens, other.output_tokens),
@@ -49,4 +49,9 @@ class Usage:
         )
 
 
+def _is_unpriced(usage: Usage) -> bool:
+    return usage.cost is None and usage.input_tokens is not None
+
+
+NOTHING_USED = Usage()
 UNREPORTED = Usage(complete=False)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from spanwise.core.state import Progress
 from spanwise.errors import BudgetError
-from spanwise.usage import Usage
+from spanwise.usage import NOTHING_USED, Usage
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Meter:
 
     def add(self, usage: Usage) -> None:
         with self._lock:
-            self.progress.usage += usage
+            so_far = self.progress.usage
+            self.progress.usage = usage if so_far is NOTHING_USED else so_far + usage
 
     def start_call(self) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from spanwise.core.decisions import Approve, Decision
-from spanwise.items import CallStatus, ToolResultText, ToolUse
+from spanwise.items import CallStatus, ToolResultText, ToolUse, with_fields
 
 Move = Literal["propose", "wait", "start", "close"]
 
@@ -48,12 +48,12 @@ def moved(call: ToolUse, move: Move, **recorded: str | None) -> ToolUse:
     """The call after this move. A move that the table lacks is a KeyError, and a fault in the loop."""
     status = _MOVES[call.call_status, move]
     paused_trace_id = None if status == "done" else call.paused_trace_id
-    return call.replace(**{"call_status": status, "waits_for": None, "paused_trace_id": paused_trace_id} | recorded)
+    return with_fields(call, {"call_status": status, "waits_for": None, "paused_trace_id": paused_trace_id, **recorded})
 
 
 def proposed(call: ToolUse) -> ToolUse:
     """A call as it joins the history. Its recorded fields are cleared, so that a model or hook cannot forge them."""
-    return call.replace(**_PROPOSED)
+    return with_fields(call, _PROPOSED)
 
 
 @dataclass(frozen=True, slots=True)

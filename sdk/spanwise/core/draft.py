@@ -4,16 +4,18 @@ import zlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from spanwise.core.partial_output import PartialReader
 from spanwise.core.repair import claim_id
 from spanwise.core.run import Run
 from spanwise.events import Delta, DeltaOutputText, DeltaToolArguments, Event, ToolUseStart, text_event
 from spanwise.item_ids import new_item_id, random_id
-from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse
+from spanwise.items import OutputItem, OutputReasoning, OutputText, ToolUse, encodable, with_fields
 from spanwise.tracing.span import Span
 
 _Text = OutputText | OutputReasoning
+_Finished = TypeVar("_Finished", bound=OutputItem)
 
 
 @dataclass(slots=True)
@@ -30,6 +32,10 @@ class _Part:
     name: str = ""
     # For a part that may be the structured answer.
     partial: PartialReader | None = None
+
+    def identify(self, item: _Finished, **more: str | bool | None) -> _Finished:
+        """The finished item, with the ids under which this part was traced and streamed."""
+        return with_fields(item, {"item_id": self.item_id, "span_id": self.span_id, **more})
 
     def so_far(self) -> OutputItem:
         if self.type == "tool_use":
@@ -48,6 +54,7 @@ class Draft:
         # The calls by the id that the model gave them, which may not be the one that the history gets.
         self._by_given_id: dict[str, _Part] = {}
         self._answer_reader: PartialReader | None = None
+        self._latest_delta_class: type[Delta] | None = None
 
     def _begin(self, item_type: str, now: int) -> _Part:
         span = self._run.span.messages.start(item_type, "model", self._model_span, now)
@@ -60,11 +67,9 @@ class Draft:
             if self.calls:
                 self.calls[-1].last_delta_at = now
             return
-        item_type = "output_text" if isinstance(event, DeltaOutputText) else "output_reasoning"
-        starts = event.starts_item or not self.texts or self.texts[-1].type != item_type
+        starts = event.starts_item or type(event) is not self._latest_delta_class
         if starts:
-            self.texts.append(self._begin(item_type, now))
-            self.texts[-1].partial = self._text_reader() if item_type == "output_text" else None
+            self._start_text(event, now)
         part = self.texts[-1]
         part.pieces.append(event.delta)
         part.last_delta_at = now
@@ -72,6 +77,13 @@ class Draft:
             self._run.events.emit(type(event)(event.delta, starts, item_id=part.item_id, span_id=part.span_id))
             if part.partial:
                 self._emit(part.partial.add(event.delta))
+
+    def _start_text(self, event: Delta, now: int) -> None:
+        is_output = isinstance(event, DeltaOutputText)
+        part = self._begin("output_text" if is_output else "output_reasoning", now)
+        part.partial = self._text_reader() if is_output else None
+        self.texts.append(part)
+        self._latest_delta_class = type(event)
 
     def _new_reader(self) -> PartialReader | None:
         output_tool = self._run.spec.output_tool
@@ -121,21 +133,16 @@ class Draft:
                 self.start_call(ToolUseStart(item.tool_use_id, item.name), now)
             part, tool = self.calls.popleft(), run.toolbox.by_name.get(item.name)
             is_answer = True if tool and tool is run.spec.output_tool else None
-            item = item.replace(
-                item_id=part.item_id,
-                span_id=part.span_id,
-                tool_use_id=part.tool_use_id,
-                name=tool.name if tool else item.name,
-                is_answer=is_answer,
-            )
+            name = tool.name if tool else item.name
+            item = part.identify(item, tool_use_id=part.tool_use_id, name=name, is_answer=is_answer)
         elif isinstance(item, _Text) and item.content and self.texts and self.texts[0].type == item.type:
             part = self.texts.popleft()
-            item = item.replace(item_id=part.item_id, span_id=part.span_id)
+            item = part.identify(item)
             if self._emits and (item.provider_data or getattr(item, "citations", None)):
                 run.events.emit(text_event(item, "", starts_item=False, later_items=len(self.texts)))
         else:
             part = self._begin(item.type, now)
-            item = item.replace(item_id=part.item_id, span_id=part.span_id)
+            item = part.identify(item)
             if self._emits:
                 run.events.emit_item(item, later_items=len(self.texts))
         if part.partial:
@@ -160,4 +167,4 @@ def unique_call_id(run: Run, wanted: str, tool_name: str) -> str:
         # earlier approval cannot match a new call.
         suffix = f"_{zlib.crc32(run.scope.call.tool_use_id.encode()):08x}"
         wanted += "" if suffix in wanted else suffix
-    return claim_id(wanted, run.nest.taken_ids)
+    return claim_id(encodable(wanted), run.nest.taken_ids)

@@ -1,9 +1,9 @@
 """A run's counters. With the history they are all that a run is, so another process can go on from them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from spanwise.usage import Usage
+from spanwise.usage import NOTHING_USED, Usage
 
 # Only an after_agent hook sees "error" and "cancelled": the caller gets the exception.
 RunFinishReason = Literal["stop", "length", "tool_output", "approval", "error", "cancelled"]
@@ -32,7 +32,7 @@ class Progress:
     response_finish: str = "stop"
     made_calls: bool = False
     response_items: int = 0
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = NOTHING_USED
     model_calls: int = 0
     # Whether a response came with no token counts, or with no cost, so that a budget of that kind cannot be kept.
     tokens_missing: bool = False

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from spanwise.core import calls
@@ -12,7 +13,7 @@ from spanwise.core.output import output_json
 from spanwise.core.run import Run
 from spanwise.core.toolbox import is_enabled
 from spanwise.errors import AgentError, ApprovalError, ToolError
-from spanwise.items import CallStatus, Item, ToolResultText, ToolUse, WaitsFor
+from spanwise.items import CallStatus, Item, ToolResultText, ToolUse, WaitsFor, encodable
 from spanwise.threads import uninterrupted
 from spanwise.tools import ToolResult
 from spanwise.tools.callee import Callee, HandedOff, Paused
@@ -23,15 +24,15 @@ from spanwise.tracing.run_spans import ToolSpan
 async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
     """The results of the calls that were closed, by id. Those that wait stay open in the history."""
     run.history.repair_edits()
+    if not run.history.open_calls:
+        return {}
     turn = _Turn(run, same_run)
     work = [_OpenCall(run, call, turn) for call in run.history.open_calls.values()]
-    if not work:
-        return {}
     await run.events.wait_for_consumers()
     # Even one call has its own task, so that a tool which swallows a cancel cannot swallow the run's.
     tasks = [asyncio.create_task(call.settle()) for call in work]
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        await turn.is_over
     finally:
         for call in work:
             call.invocation.cancelled = True
@@ -73,8 +74,17 @@ class _Turn:
         self.inherited = frozenset(run.record.progress[None].inherited)
         config = run.spec.config
         limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
-        self.slots = None if limit is None else asyncio.Semaphore(limit)
+        self.slots = nullcontext() if limit is None else asyncio.Semaphore(limit)
         self.handed_to = run.history.last_handoff()
+        # Set by the calls themselves, which wakes the run one pass of the event loop sooner than `asyncio.wait`.
+        self.is_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._unsettled = len(run.history.open_calls)
+
+    def call_ended(self, *, raised: bool) -> None:
+        """The turn is over when its last call has ended, or its first has raised."""
+        self._unsettled -= 1
+        if (raised or not self._unsettled) and not self.is_over.done():
+            self.is_over.set_result(None)
 
     def hand_off(self, agent: str) -> str | CallFailure:
         """The first handoff of a turn stands."""
@@ -94,15 +104,20 @@ class _OpenCall:
         # A decision is only for a call that the caller has seen, and never for a new one with the same id.
         given = run.options.approvals.get(self.id) if call.call_status != "proposed" else None
         self._decision: Decision | None = None if given is None else to_decision(given)
-        self._decided_by = getattr(self._decision, "by", None) or call.decided_by
+        decided_by = getattr(self._decision, "by", None)
+        self._decided_by = encodable(decided_by) if decided_by else call.decided_by
         self._edited_arguments = call.edited_arguments
         self.invocation = Invocation(run, call)
 
     async def settle(self) -> ToolResult | None:
-        if self._turn.slots is None:
-            return await self._settle()
-        async with self._turn.slots:
-            return await self._settle()
+        try:
+            async with self._turn.slots:
+                result = await self._settle()
+        except BaseException:
+            self._turn.call_ended(raised=True)
+            raise
+        self._turn.call_ended(raised=False)
+        return result
 
     async def _settle(self) -> ToolResult | None:
         if self._tool and not await self._may_use(self._tool):

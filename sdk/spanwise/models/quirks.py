@@ -5,12 +5,12 @@ the words of a refusal, in time for the next attempt.
 """
 
 import re
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from spanwise.errors import ModelFailure
 
 
-class Quirk(Enum):
+class Quirk(StrEnum):
     NO_TEMPERATURE = auto()
     NO_FORCED_CALL = auto()
     NO_OUTPUT_SCHEMA = auto()

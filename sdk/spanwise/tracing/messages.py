@@ -6,7 +6,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, Literal, NamedTuple
 
-from spanwise.items import Item, OutputText, ToolDef, encodable
+from spanwise.items import Item, OutputText, ToolDef, encodable, with_fields
 from spanwise.tracing import content
 from spanwise.tracing.content import FULL_BYTES, PREVIEW_BYTES
 from spanwise.tracing.span import Span
@@ -84,7 +84,7 @@ class MessageLog:
         for item in items:
             span = self.start(item.type, origin, parent or self._agent_span)
             span_id = span.span_id if span else None
-            recorded.append(item.replace(span_id=span_id) if span_id and item.span_id is None else item)
+            recorded.append(with_fields(item, {"span_id": span_id}) if span_id and item.span_id is None else item)
             self.finish(span, recorded[-1])
         return recorded
 

@@ -74,7 +74,7 @@ class TurnPair:
     user_input: list[Content] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _EncodedStart:
     """The start of a history, already encoded. It ends with a tool result or user input."""
 
