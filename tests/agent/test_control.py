@@ -241,7 +241,7 @@ def grows_into(part, whole):
     return whole.startswith(part)
 
 
-@pytest.mark.parametrize("way", ["text", "fenced", "tool", "wrapped text", "wrapped tool"])
+@pytest.mark.parametrize("way", ["text", "fenced", "introduced", "explained", "tool", "wrapped text", "wrapped tool"])
 @pytest.mark.parametrize("seed", range(3))
 async def test_partial_output_grows_into_the_answer(way, seed):
     chance = random.Random(seed)
@@ -249,13 +249,12 @@ async def test_partial_output_grows_into_the_answer(way, seed):
     points = [" ".join(chance.choices(words, k=5)) for _ in range(20)]
     whole, output = (points, list[str]) if "wrapped" in way else ({"title": "A long title", "points": points}, Report)
     text = json.dumps({"value": whole} if "wrapped" in way else whole)
-    step = (
-        call("final_output").replace(content=text)
-        if "tool" in way
-        else f"```json\n{text}\n```"
-        if way == "fenced"
-        else text
-    )
+    with_words = {
+        "fenced": f"```json\n{text}\n```",
+        "introduced": f"Here it is:\n```json\n{text}\n```\nAnything else?",
+        "explained": f"{text} I hope it helps.",
+    }
+    step = call("final_output").replace(content=text) if "tool" in way else with_words.get(way, text)
     broken = ScriptedModel([Reply('{"title": "Wrong', error=ModelFailure("auth"))])
     events = await collect(Agent([broken, ScriptedModel([step])], output=output).stream("Go."))
     after_the_failover = events[[event.type for event in events].index("attempt_discarded") :]
@@ -263,8 +262,11 @@ async def test_partial_output_grows_into_the_answer(way, seed):
     assert len(parts) > 20 and parts[-1] == whole and all(grows_into(part, whole) for part in parts)
 
 
-async def test_partial_output_reads_a_long_answer_a_bounded_number_of_times():
+@pytest.mark.parametrize("introduction", [0, 50_000])
+async def test_partial_output_reads_a_long_answer_a_bounded_number_of_times(introduction):
     text = json.dumps({"title": "T", "points": ["some words here"] * 55_000})
+    if introduction:
+        text = f"{'Well, ' * introduction}here it is:\n```json\n{text}\n```"
     events = await collect(Agent(ScriptedModel([text]), output=Report).stream("Go."))
     sizes = [len(event.output.get("points", ())) for event in events if event.type == "partial_output"]
     assert len(text) > 1_000_000 and sizes[-1] == 55_000 and sum(sizes) < 70 * 55_000

@@ -231,6 +231,14 @@ async def test_words_before_a_search_are_not_part_of_a_structured_answer(pauses)
     assert {"name": "Douro"} in parts and parts[-1] == {"name": "Douro", "km": 897}
 
 
+async def test_a_structured_answer_may_be_split_just_after_a_long_introduction():
+    for length in range(1000, 1020):
+        model = Searcher([OutputText("So " * length + '```json\n{"name": '), cited('"Douro", "km": 897}\n```')])
+        events = await collect(Agent(model, output=River).stream("Go."))
+        parts = [event.output for event in events if event.type == "partial_output"]
+        assert parts[-1:] == [{"name": "Douro", "km": 897}]
+
+
 async def test_a_summary_never_takes_the_start_of_a_paused_answer():
     model = Searcher([OutputText("It is "), "pause"], [OutputText("long.")])
     compactor = Compactor(5, keep_recent=0, model=always("So far."))

@@ -7,7 +7,8 @@ from spanwise.events import PartialOutput
 
 # The text is read again only once it has grown by this share, so that all the readings together take linear time.
 _GROWTH = 1 / 64
-_OPENING = re.compile(r"\s*(```\w*\s*)?(?=[{\[])")
+# What `OutputTool.parse_answer` accepts before the JSON: a code fence, which words may introduce.
+_OPENING = re.compile(r"([^{\[`]*```\w*)?\s*(?=[{\[])")
 
 
 class PartialReader:
@@ -16,7 +17,14 @@ class PartialReader:
         self._pieces: list[str] = []
         self._length = self._length_read = 0
         self._last: Any = {}
-        self.has_found_json = False
+        self._json_start: int | None = None
+
+    @property
+    def has_found_json(self) -> bool:
+        """Whether the JSON has begun, even in a piece that has not been read yet."""
+        if self._json_start is None and (opening := _OPENING.match("".join(self._pieces))):
+            self._json_start = opening.end()
+        return self._json_start is not None
 
     def add(self, piece: str) -> PartialOutput | None:
         self._pieces.append(piece)
@@ -31,12 +39,10 @@ class PartialReader:
             return None
         text = "".join(self._pieces)
         self._pieces, self._length_read = [text], self._length
-        opening = _OPENING.match(text)
-        if opening is None:
+        if not self.has_found_json:
             return None
-        self.has_found_json = True
         try:
-            value = from_json(text[opening.end() :], allow_partial="trailing-strings")
+            value = from_json(text[self._json_start :], allow_partial="trailing-strings")
         except ValueError:
             return None
         if self._is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
