@@ -56,6 +56,8 @@ class Spec:
     # The rest is for replay. These are applied to each model just before use, and to each call once it may run.
     substitute_model: Callable[[Model], Model] = lambda model: model
     substitute_tool: Callable[[Callee, ToolUse], Callee] = lambda tool, call: tool
+    # Hears of each call that is about to get a result, whether or not its tool will run.
+    on_settle: Callable[[ToolUse], None] = lambda call: None
     # Gives a model's outages and concurrency slots, which outlive a run.
     state_of: Callable[[Model], ModelState] = state_of
     waits_between_retries: bool = True

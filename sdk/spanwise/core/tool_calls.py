@@ -229,6 +229,7 @@ class _OpenCall:
     async def _finish(self, step: calls.Step, *, failed_with: Exception | None = None) -> ToolResult | None:
         """Get the call's result under its span, unless it has failed already. Let hooks edit it, and record it."""
         run, call, tool = self._run, self._call, self._tool
+        run.spec.on_settle(call)
         run.span.link_to(call.paused_trace_id, call.span_id)
         with ToolSpan(run.span, call, tool.definition if tool else None, tool.kind if tool else "function") as span:
             if self._decision is not None:
