@@ -391,3 +391,46 @@ async def test_a_toolsets_tool_that_is_named_like_a_handoff_is_not_taken_for_one
     _, path = await record(build(call("transfer_to_savings"), "Done.").run("Go."))
     with replay(path):
         assert (await build().run("Go.")).output == "Done."
+
+
+async def decide_one_by_one(agent, decisions):
+    result = await agent.run("Go.")
+    for decision in decisions:
+        result = await agent.run(result.history, approvals={result.pending[-1].tool_use_id: decision})
+    return result.history
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("first_decision", [True, False])
+async def test_calls_that_are_decided_one_by_one_replay(record, nested, first_decision):
+    async def work():
+        pay = tool(name="pay", needs_approval=True)(lambda amount: amount)
+        payments = [call("pay", amount=amount) for amount in (1, 2, 3)]
+        agent = Agent(ScriptedModel([payments, "Paid."] * 2), name="clerk", tools=[pay])
+        if nested:
+            agent = Agent(ScriptedModel([call("clerk", input="Pay."), "Done."] * 2), tools=[agent.as_tool()])
+        # The second conversation repeats the call ids of the first, with the opposite decision.
+        return [await decide_one_by_one(agent, [first, True, True]) for first in (first_decision, not first_decision)]
+
+    recorded, path = await record(work())
+    for tools in ("recorded", "live"):
+        with replay(path, tools=tools):
+            assert await work() == recorded
+
+
+async def test_a_toolsets_calls_replay_in_runs_that_ask_no_model(record):
+    def build(command):
+        server = McpTools(command=command, include=["echo"], needs_approval=True)
+        return Agent(ScriptedModel([[call("echo", text="a"), call("echo", text="b")], "Done."]), tools=[server])
+
+    async def work(agent):
+        paused = await agent.run("Go.")
+        # With no decision, this run does nothing at all.
+        await agent.run(paused.history)
+        for waiting in list(paused.pending):
+            paused = await agent.run(paused.history, approvals={waiting.tool_use_id: True})
+        return results(paused.history)
+
+    recorded, path = await record(work(build(COMMAND)))
+    with replay(path):
+        assert await work(build(["no-such-program"])) == recorded == ["a", "b"]

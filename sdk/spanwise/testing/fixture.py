@@ -55,8 +55,14 @@ class RecordedRun(Struct):
     # Runs that a hook started.
     runs: list["RecordedRun"] = []
 
+    def tool_for(self, call_id: str) -> RecordedTool | None:
+        return next((tool for tool in self.tools if tool.tool_use_id == call_id), None)
+
     def definitions(self, start: int, handoffs: Container[str]) -> list[ToolDef]:
         """The tools that the calls from this one on were shown, until one of them uses a tool in `handoffs`."""
+        if not self.calls:
+            # Only requests hold definitions, so the names of the tools that it ran are all that is known.
+            return [ToolDef(name, "", {}) for name in dict.fromkeys(tool.name for tool in self.tools)]
         rows: dict[str, Row] = {}
         for call in self.calls[start:]:
             rows |= {row["name"]: row for row in call.tools or ()}

@@ -67,6 +67,7 @@ class _Session:
         spec = replace(
             spec,
             substitute_model=lambda model: _StandIn(player, model),
+            on_settle=player.on_settle,
             state_of=player.state_of,
             waits_between_retries=False,
             override_data={**spec.override_data, self: player},
@@ -127,6 +128,10 @@ class _Player:
             runs = tool.runs if tool else [nested for run in outer.candidates() for nested in run.runs]
         return [run for run in runs if run.agent == self.spec.name and id(run) not in self._session.players]
 
+    def likeliest_run(self) -> RecordedRun | None:
+        """The first candidate that did something. A run that did nothing is never claimed, so it stays a candidate."""
+        return next((run for run in self.candidates() if run.calls or run.tools), None)
+
     def _bind(self, fits: Callable[[RecordedRun], bool]) -> RecordedRun:
         """This player's recorded run. The first time, it takes one that fits, or else any, to report a difference."""
         with self._session.lock:
@@ -134,7 +139,7 @@ class _Player:
                 candidates = self.candidates()
                 if not candidates:
                     self._session.fail(f"{self.spec.name} ran, but the recording has no such run here.")
-                self._run = next(filter(fits, candidates), candidates[0])
+                self._run = next(filter(fits, candidates), None) or self.likeliest_run() or candidates[0]
                 self._session.players[id(self._run)] = self
             return self._run
 
@@ -188,9 +193,19 @@ class _Player:
     def compacts_next(self) -> bool:
         return any(call.reason == "compaction" for call in self._upcoming_calls())
 
+    def _run_that_settled(self, call_id: str) -> RecordedRun | None:
+        return next((run for run in self.candidates() if run.tool_for(call_id)), None)
+
+    def on_settle(self, call: ToolUse) -> None:
+        """Claim a recorded run that has no request to know it by, or the next run would take it for its own."""
+        with self._session.lock:
+            settled_by = self._run_that_settled(call.tool_use_id)
+            if settled_by and not settled_by.calls:
+                self._bind(lambda run: run is settled_by)
+
     def recorded_tool(self, call: ToolUse) -> RecordedTool | None:
         if call.tool_use_id not in self._claimed:
-            run = self._bind(lambda run: any(tool.tool_use_id == call.tool_use_id for tool in run.tools))
+            run = self._bind(lambda run: run.tool_for(call.tool_use_id) is not None)
             taken = set(map(id, self._claimed.values()))
             # If the recording repeats an id, the run has added a suffix to it, so try it without one too.
             for wanted in (call.tool_use_id, call.tool_use_id.rpartition("_")[0]):
@@ -292,12 +307,12 @@ class _RecordedToolset:
         """There is no server."""
 
     async def list_tools(self) -> Sequence[ToolDef]:
-        runs = self._player.candidates()
-        if self._index or not runs:
+        run = self._player.likeliest_run()
+        if self._index or run is None:
             return []
         own = Toolbox(self._spec).by_name
         handoffs = {name for name, tool in own.items() if isinstance(tool, HandoffTool)}
-        return [tool for tool in runs[0].definitions(self._player.position, handoffs) if tool.name not in own]
+        return [tool for tool in run.definitions(self._player.position, handoffs) if tool.name not in own]
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         raise ScriptError(f"{name} has no recorded result.")
