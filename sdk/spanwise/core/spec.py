@@ -14,6 +14,7 @@ from spanwise.models import Model, RetryStrategy
 from spanwise.models.health import ModelState, state_of
 from spanwise.tools import RunContext, Tools
 from spanwise.tools.callee import Callee
+from spanwise.tools.typed import Enabled
 
 Instructions = str | Callable[[RunContext[Any]], str | Awaitable[str]] | None
 Validator = Callable[[RunContext[Any], Any], object]
@@ -56,6 +57,8 @@ class Spec:
     # The rest is for replay. These are applied to each model just before use, and to each call once it may run.
     substitute_model: Callable[[Model], Model] = lambda model: model
     substitute_tool: Callable[[Callee, ToolUse], Callee] = lambda tool, call: tool
+    # Gives what to ask in place of a tool's `enabled` function.
+    substitute_enabled: Callable[[Callee], Enabled] = lambda tool: tool.enabled
     # Hears of each call that is about to get a result, whether or not its tool will run.
     on_settle: Callable[[ToolUse], None] = lambda call: None
     # Gives a model's outages and concurrency slots, which outlive a run.

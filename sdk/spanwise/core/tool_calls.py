@@ -125,7 +125,7 @@ class _OpenCall:
         run = self._run
         if run.spec.config.tool_choice == "none" and tool is not run.spec.output_tool:
             return False
-        return tool.enabled is True or await is_enabled(tool, lambda: run.tool_context(self._call))
+        return tool.enabled is True or await is_enabled(run.spec, tool, lambda: run.tool_context(self._call))
 
     def _situation(self) -> calls.Situation:
         same_run = self._turn.same_run and self._call.item_id not in self._turn.inherited

@@ -20,6 +20,7 @@ logger = logging.getLogger("spanwise.tools")
 
 class Toolbox:
     def __init__(self, spec: Spec, listed: Sequence[Callee] = ()) -> None:
+        self._spec = spec
         self._tools = [*spec.tools, *listed]
         self.definitions = [tool.definition for tool in self._tools]
         self.by_name = index_tools([*self._tools, spec.output_tool] if spec.output_tool else self._tools)
@@ -45,7 +46,7 @@ class Toolbox:
         return cls(spec, listed)
 
     async def enabled(self, make_context: Callable[[], RunContext[Any]]) -> list[ToolDef]:
-        return [tool.definition for tool in self._tools if await is_enabled(tool, make_context)]
+        return [tool.definition for tool in self._tools if await is_enabled(self._spec, tool, make_context)]
 
     def copies(self, definitions: Sequence[ToolDef]) -> list[ToolDef]:
         """Definitions for hooks to edit, which share nothing with the agent's own."""
@@ -83,11 +84,12 @@ def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) ->
         raise ValueError(f"tool_choice is {choice!r}. With these tools it can be: {', '.join(choices)}.")
 
 
-async def is_enabled(tool: Callee, make_context: Callable[[], RunContext[Any]]) -> bool:
-    if not callable(tool.enabled):
-        return bool(tool.enabled)
+async def is_enabled(spec: Spec, tool: Callee, make_context: Callable[[], RunContext[Any]]) -> bool:
+    enabled = spec.substitute_enabled(tool)
+    if not callable(enabled):
+        return bool(enabled)
     try:
-        return bool(await resolved(tool.enabled(make_context())))
+        return bool(await resolved(enabled(make_context())))
     except Exception:
         logger.exception("The enabled function of %s raised, so the tool is disabled.", tool.name)
         return False
