@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from spanwise import (
     Agent,
+    AgentConfig,
     Approve,
     Citation,
     Compactor,
@@ -434,3 +435,60 @@ async def test_a_toolsets_calls_replay_in_runs_that_ask_no_model(record):
     recorded, path = await record(work(build(COMMAND)))
     with replay(path):
         assert await work(build(["no-such-program"])) == recorded == ["a", "b"]
+
+
+def bank(steps=(), *, rule=lambda ctx: ctx.deps["is_in"], about="Get the balance.", more=()):
+    def login(ctx):
+        ctx.deps["is_in"] = True
+
+    def logout(ctx):
+        ctx.deps["is_in"] = False
+
+    balance = tool(name="balance", description=about, enabled=rule)(lambda: 5)
+    clerk = Agent(ScriptedModel(lambda request: "Hello."), name="clerk", tools=[balance])
+    tools = [login, logout, balance, clerk.as_tool(enabled=rule), *more]
+    return Agent(ScriptedModel(steps), name="bank", tools=tools, config=AgentConfig(parallel_tool_calls=False))
+
+
+async def test_tools_that_a_recorded_tool_enables_or_disables_replay(record):
+    ask_clerk = call("clerk", input="Hi.")
+    # The clerk is called while it is disabled, enabled, disabled since the request, and enabled since the request.
+    first = [ask_clerk, call("login"), call("balance"), ask_clerk, [call("logout"), ask_clerk]]
+    steps = [*first, [call("login"), ask_clerk], "Five.", call("logout"), "Bye.", "You are out."]
+
+    async def chat(agent):
+        deps = {"is_in": False}
+        return [(await agent.run("Go.", deps=deps)).history for _ in range(3)]
+
+    recorded, path = await record(chat(bank(steps)))
+    assert [result == "Hello." for result in results(recorded[0])].count(True) == 2
+    for tools in ("recorded", "live"):
+        with replay(path, tools=tools):
+            assert await chat(bank()) == recorded
+
+
+async def test_runs_in_another_order_each_get_their_own_enabled_tools(record):
+    async def work(agent, users):
+        await agent.run("Log in.", deps={"is_in": False})
+        for user in users:
+            await agent.run(f"I am {user}.", deps={"is_in": user == "Ada"})
+
+    _, path = await record(work(bank([call("login"), "In.", "Hi.", "Hi."]), ["Ada", "Bo"]))
+    with replay(path):
+        await work(bank(), ["Bo", "Ada"])
+
+
+@pytest.mark.parametrize(
+    ("change", "tools", "expected"),
+    [
+        ({"rule": lambda ctx: True}, "recorded", "turn 1: the tools differ"),
+        ({"rule": False}, "recorded", "turn 2: the tools differ"),
+        ({"more": [add]}, "recorded", "turn 1: the tools differ"),
+        ({"about": "Get it."}, "recorded", "turn 2: the definition of balance differs"),
+        ({"rule": lambda ctx: False}, "live", "turn 2: the tools differ"),
+    ],
+)
+async def test_a_change_to_tools_that_are_enabled_later_is_caught(record, change, tools, expected):
+    _, path = await record(bank([call("login"), call("balance"), "Five."]).run("Go.", deps={"is_in": False}))
+    with pytest.raises(ScriptError, match=expected), replay(path, tools=tools):
+        await bank(**change).run("Go.", deps={"is_in": False})

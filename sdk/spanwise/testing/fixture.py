@@ -39,12 +39,18 @@ class RecordedCall(Struct):
     response: RecordedResponse | None = None
     error: RecordedError | None = None
 
+    @property
+    def is_a_turn(self) -> bool:
+        """Whether the loop made this call, and not middleware."""
+        return self.reason not in ("compaction", "middleware")
+
 
 class RecordedTool(Struct):
     tool_use_id: str
     name: str
     result: list[Row] = []
     ends_run: bool = False
+    unknown_tool: bool = False
     runs: list["RecordedRun"] = []
 
 
@@ -57,6 +63,14 @@ class RecordedRun(Struct):
 
     def tool_for(self, call_id: str) -> RecordedTool | None:
         return next((tool for tool in self.tools if tool.tool_use_id == call_id), None)
+
+    def shown_next(self, start: int, shown: list[Row] | None) -> list[Row] | None:
+        """The tools of the next turn from this call on, given those of the call before. None if none are recorded."""
+        for call in self.calls[start:]:
+            shown = shown if call.tools is None else call.tools
+            if call.is_a_turn:
+                break
+        return shown
 
     def definitions(self, start: int, handoffs: Container[str]) -> list[ToolDef]:
         """The tools that the calls from this one on were shown, until one of them uses a tool in `handoffs`."""

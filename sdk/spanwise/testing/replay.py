@@ -7,13 +7,15 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args
 
 from spanwise.agent.handoffs import HandoffTool
 from spanwise.agent.override import Place, overriding
 from spanwise.core.model_calls import label
 from spanwise.core.refusals import REFUSALS
-from spanwise.core.run import Scope
+from spanwise.core.requests import as_sent
+from spanwise.core.run import Run, Scope, current_scope
 from spanwise.core.spec import Spec
 from spanwise.core.toolbox import Toolbox
 from spanwise.errors import FailureKind, ModelFailure, ScriptError, ToolError
@@ -25,6 +27,7 @@ from spanwise.testing.fixture import Fixture, RecordedCall, RecordedError, Recor
 from spanwise.testing.scripted import stream_items
 from spanwise.tools import ModelOutput, RunContext
 from spanwise.tools.callee import Callee
+from spanwise.tools.typed import Enabled
 
 
 @contextmanager
@@ -59,6 +62,8 @@ class _Session:
     # By the id() of the recorded run that each one plays.
     players: dict[int, "_Player"] = field(default_factory=dict)
     first_error: ScriptError | None = None
+    # Once a tool has not really run, whatever it would have changed is out of date, for every run.
+    has_skipped_a_tool: bool = False
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     def apply(self, spec: Spec, place: Place) -> Spec:
@@ -76,7 +81,12 @@ class _Session:
             return spec
         # Opening a real toolset would need its server.
         toolsets = [_RecordedToolset(player, spec, index, toolset) for index, toolset in enumerate(spec.toolsets)]
-        return replace(spec, substitute_tool=player.substitute_tool, toolsets=toolsets)
+        return replace(
+            spec,
+            substitute_tool=player.substitute_tool,
+            substitute_enabled=player.substitute_enabled,
+            toolsets=toolsets,
+        )
 
     def fail(self, message: str) -> NoReturn:
         self.first_error = self.first_error or ScriptError(message)
@@ -164,7 +174,7 @@ class _Player:
         if difference := self._difference(call, request):
             self._session.fail(f"{where}: {difference}")
         self.position += 1
-        if call.response is not None and call.reason not in ("compaction", "middleware"):
+        if call.response is not None and call.is_a_turn:
             self._turn += 1
         self._transcript = (
             self._transcript[: call.kept] + call.messages + (call.response.items if call.response else [])
@@ -222,7 +232,39 @@ class _Player:
         if recorded is None:
             self._session.fail(f"{self.spec.name}, turn {self._turn - 1}: {call.name} has no recorded result.")
         self.answered.add(id(recorded))
+        self._session.has_skipped_a_tool = True
         return _RecordedTool(recorded)
+
+    def substitute_enabled(self, tool: Callee) -> Enabled:
+        """An `enabled` function may read what a skipped tool would have changed, so then the recording answers."""
+        if callable(tool.enabled) and self._session.has_skipped_a_tool:
+            return partial(self._was_enabled, tool)
+        return tool.enabled
+
+    def _was_enabled(self, tool: Callee, context: RunContext[Any]) -> bool:
+        if call_id := context.tool_use_id:
+            run = self._run_that_settled(call_id)
+            recorded = run.tool_for(call_id) if run else None
+            return not (recorded and recorded.unknown_tool)
+        if scope := current_scope.get():
+            self._bind_by_input(scope.run)
+        run = self.likeliest_run()
+        shown = run.shown_next(self.position, self._tools) if run else None
+        return shown is None or any(wire_name(row["name"]) == wire_name(tool.name) for row in shown)
+
+    def _bind_by_input(self, live: Run) -> None:
+        """Take the recorded run that began like this one, if any. Its first request cannot tell, until it has tools."""
+        comparer = self._session.comparer
+
+        def fits(run: RecordedRun) -> bool:
+            return bool(run.calls) and not (
+                (None if self._session.lenient else comparer.instructions(run.calls[0].instructions, live.instructions))
+                or comparer.messages(run.calls[0].messages, as_sent(live.history.visible()), self._matched)
+            )
+
+        with self._session.lock:
+            if self._run is None and any(map(fits, self.candidates())):
+                self._bind(fits)
 
 
 class _RecordedHealth(Health):

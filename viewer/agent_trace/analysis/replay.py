@@ -141,6 +141,7 @@ class _Recorder:
             name=tool.label,
             result=list(map(_item, call.result)),
             ends_run=spanwise.ends_run(data) or None,
+            unknown_tool=spanwise.is_unknown_tool(data) or None,
             runs=self.runs(tool, depth + 1) or None,
         )
 

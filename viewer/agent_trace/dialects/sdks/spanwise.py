@@ -132,6 +132,11 @@ def is_paused(span: SpanData) -> bool:
     return is_true(span.attributes.get("spanwise.tool.paused"))
 
 
+def is_unknown_tool(span: SpanData) -> bool:
+    """Whether the call named a tool that did not exist, or was disabled."""
+    return span.attributes.get("error.type") == "unknown_tool"
+
+
 def decision(span: SpanData) -> str:
     """What became of a call that waited, in words."""
     words = {"approve": "was approved", "deny": "was denied", "supply": "was given its result"}
