@@ -264,3 +264,17 @@ def test_a_failed_strands_tool_in_the_latest_conventions(save):
     recording.span("execute_tool search", None, 0, 9, attributes | {"gen_ai.tool.status": "error"}, events=events)
     (call,) = loaded(save(recording)).tool_calls
     assert (call.arguments, call.result, call.ok) == ({"q": "hotels"}, "Error: none", False)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        (llm([], "Hi."), "the request of mini in host was not recorded, only its response"),
+        (llm([("user", "Hello.")]), "the response of mini in host was not recorded, only its request"),
+        (llm([]), "No content was recorded"),
+    ],
+)
+def test_a_replay_export_says_which_half_of_a_call_is_missing(attributes, cause, save):
+    recording = Recording()
+    recording.span("chat", recording.span("host", None, 0, 9, {KIND: "AGENT"}), 0, 9, attributes)
+    assert cause in command("export", save(recording), "--format", "replay", status=2).stderr

@@ -113,8 +113,12 @@ class _Recorder:
                 raise ViewerError(f"the content of {location(call)} was cut by OpenTelemetry's attribute limits")
             if content.is_shortened(data):
                 raise ViewerError(f"its SDK recorded only a shortened request for {location(call)}")
-            if not recorded.request or not (recorded.response or call.span.failed):
+            if not recorded.request and not recorded.response:
                 raise ViewerError(f"{location(call)} has no messages. {HOW_TO_CAPTURE}")
+            if not recorded.request:
+                raise ViewerError(f"the request of {location(call)} was not recorded, only its response")
+            if not recorded.response and not call.span.failed:
+                raise ViewerError(f"the response of {location(call)} was not recorded, only its request")
             return
         if spanwise.request_listing(data) is None:
             raise ViewerError(f"{location(call)} has no messages. {HOW_TO_CAPTURE}")
