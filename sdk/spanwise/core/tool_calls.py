@@ -140,7 +140,7 @@ class _OpenCall:
         run = self._run
         if run.spec.config.tool_choice == "none" and tool is not run.spec.output_tool:
             return False
-        return tool.enabled is True or await is_enabled(tool, lambda: run.tool_context(self._call))
+        return tool.enabled is True or await is_enabled(run.spec, tool, lambda: run.tool_context(self._call))
 
     def _situation(self) -> calls.Situation:
         same_run = self._turn.same_run and self._call.item_id not in self._turn.inherited
@@ -244,6 +244,7 @@ class _OpenCall:
     async def _finish(self, step: calls.Step, *, failed_with: Exception | None = None) -> ToolResult | None:
         """Get the call's result under its span, unless it has failed already. Let hooks edit it, and record it."""
         run, call, tool = self._run, self._call, self._tool
+        run.spec.on_settle(call)
         run.span.link_to(call.paused_trace_id, call.span_id)
         with ToolSpan(run.span, call, tool.definition if tool else None, tool.kind if tool else "function") as span:
             if self._decision is not None:

@@ -7,13 +7,15 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args
 
 from spanwise.agent.handoffs import HandoffTool
 from spanwise.agent.override import Place, overriding
 from spanwise.core.model_calls import label
 from spanwise.core.refusals import REFUSALS
-from spanwise.core.run import Scope
+from spanwise.core.requests import as_sent
+from spanwise.core.run import Run, Scope, current_scope
 from spanwise.core.spec import Spec
 from spanwise.core.toolbox import Toolbox
 from spanwise.errors import FailureKind, ModelFailure, ScriptError, ToolError
@@ -25,6 +27,7 @@ from spanwise.testing.fixture import Fixture, RecordedCall, RecordedError, Recor
 from spanwise.testing.scripted import stream_items
 from spanwise.tools import ModelOutput, RunContext
 from spanwise.tools.callee import Callee
+from spanwise.tools.typed import Enabled
 
 
 @contextmanager
@@ -59,6 +62,8 @@ class _Session:
     # By the id() of the recorded run that each one plays.
     players: dict[int, "_Player"] = field(default_factory=dict)
     first_error: ScriptError | None = None
+    # Once a tool has not really run, whatever it would have changed is out of date, for every run.
+    has_skipped_a_tool: bool = False
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     def apply(self, spec: Spec, place: Place) -> Spec:
@@ -67,6 +72,7 @@ class _Session:
         spec = replace(
             spec,
             substitute_model=lambda model: _StandIn(player, model),
+            on_settle=player.on_settle,
             state_of=player.state_of,
             waits_between_retries=False,
             override_data={**spec.override_data, self: player},
@@ -75,7 +81,12 @@ class _Session:
             return spec
         # Opening a real toolset would need its server.
         toolsets = [_RecordedToolset(player, spec, index, toolset) for index, toolset in enumerate(spec.toolsets)]
-        return replace(spec, substitute_tool=player.substitute_tool, toolsets=toolsets)
+        return replace(
+            spec,
+            substitute_tool=player.substitute_tool,
+            substitute_enabled=player.substitute_enabled,
+            toolsets=toolsets,
+        )
 
     def fail(self, message: str) -> NoReturn:
         self.first_error = self.first_error or ScriptError(message)
@@ -127,6 +138,10 @@ class _Player:
             runs = tool.runs if tool else [nested for run in outer.candidates() for nested in run.runs]
         return [run for run in runs if run.agent == self.spec.name and id(run) not in self._session.players]
 
+    def likeliest_run(self) -> RecordedRun | None:
+        """The first candidate that did something. A run that did nothing is never claimed, so it stays a candidate."""
+        return next((run for run in self.candidates() if run.calls or run.tools), None)
+
     def _bind(self, fits: Callable[[RecordedRun], bool]) -> RecordedRun:
         """This player's recorded run. The first time, it takes one that fits, or else any, to report a difference."""
         with self._session.lock:
@@ -134,7 +149,7 @@ class _Player:
                 candidates = self.candidates()
                 if not candidates:
                     self._session.fail(f"{self.spec.name} ran, but the recording has no such run here.")
-                self._run = next(filter(fits, candidates), candidates[0])
+                self._run = next(filter(fits, candidates), None) or self.likeliest_run() or candidates[0]
                 self._session.players[id(self._run)] = self
             return self._run
 
@@ -159,7 +174,7 @@ class _Player:
         if difference := self._difference(call, request):
             self._session.fail(f"{where}: {difference}")
         self.position += 1
-        if call.response is not None and call.reason not in ("compaction", "middleware"):
+        if call.response is not None and call.is_a_turn:
             self._turn += 1
         self._transcript = (
             self._transcript[: call.kept] + call.messages + (call.response.items if call.response else [])
@@ -188,9 +203,19 @@ class _Player:
     def compacts_next(self) -> bool:
         return any(call.reason == "compaction" for call in self._upcoming_calls())
 
+    def _run_that_settled(self, call_id: str) -> RecordedRun | None:
+        return next((run for run in self.candidates() if run.tool_for(call_id)), None)
+
+    def on_settle(self, call: ToolUse) -> None:
+        """Claim a recorded run that has no request to know it by, or the next run would take it for its own."""
+        with self._session.lock:
+            settled_by = self._run_that_settled(call.tool_use_id)
+            if settled_by and not settled_by.calls:
+                self._bind(lambda run: run is settled_by)
+
     def recorded_tool(self, call: ToolUse) -> RecordedTool | None:
         if call.tool_use_id not in self._claimed:
-            run = self._bind(lambda run: any(tool.tool_use_id == call.tool_use_id for tool in run.tools))
+            run = self._bind(lambda run: run.tool_for(call.tool_use_id) is not None)
             taken = set(map(id, self._claimed.values()))
             # If the recording repeats an id, the run has added a suffix to it, so try it without one too.
             for wanted in (call.tool_use_id, call.tool_use_id.rpartition("_")[0]):
@@ -207,7 +232,39 @@ class _Player:
         if recorded is None:
             self._session.fail(f"{self.spec.name}, turn {self._turn - 1}: {call.name} has no recorded result.")
         self.answered.add(id(recorded))
+        self._session.has_skipped_a_tool = True
         return _RecordedTool(recorded)
+
+    def substitute_enabled(self, tool: Callee) -> Enabled:
+        """An `enabled` function may read what a skipped tool would have changed, so then the recording answers."""
+        if callable(tool.enabled) and self._session.has_skipped_a_tool:
+            return partial(self._was_enabled, tool)
+        return tool.enabled
+
+    def _was_enabled(self, tool: Callee, context: RunContext[Any]) -> bool:
+        if call_id := context.tool_use_id:
+            run = self._run_that_settled(call_id)
+            recorded = run.tool_for(call_id) if run else None
+            return not (recorded and recorded.unknown_tool)
+        if scope := current_scope.get():
+            self._bind_by_input(scope.run)
+        run = self.likeliest_run()
+        shown = run.shown_next(self.position, self._tools) if run else None
+        return shown is None or any(wire_name(row["name"]) == wire_name(tool.name) for row in shown)
+
+    def _bind_by_input(self, live: Run) -> None:
+        """Take the recorded run that began like this one, if any. Its first request cannot tell, until it has tools."""
+        comparer = self._session.comparer
+
+        def fits(run: RecordedRun) -> bool:
+            return bool(run.calls) and not (
+                (None if self._session.lenient else comparer.instructions(run.calls[0].instructions, live.instructions))
+                or comparer.messages(run.calls[0].messages, as_sent(live.history.visible()), self._matched)
+            )
+
+        with self._session.lock:
+            if self._run is None and any(map(fits, self.candidates())):
+                self._bind(fits)
 
 
 class _RecordedHealth(Health):
@@ -292,12 +349,12 @@ class _RecordedToolset:
         """There is no server."""
 
     async def list_tools(self) -> Sequence[ToolDef]:
-        runs = self._player.candidates()
-        if self._index or not runs:
+        run = self._player.likeliest_run()
+        if self._index or run is None:
             return []
         own = Toolbox(self._spec).by_name
         handoffs = {name for name, tool in own.items() if isinstance(tool, HandoffTool)}
-        return [tool for tool in runs[0].definitions(self._player.position, handoffs) if tool.name not in own]
+        return [tool for tool in run.definitions(self._player.position, handoffs) if tool.name not in own]
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         raise ScriptError(f"{name} has no recorded result.")
