@@ -1,7 +1,11 @@
 """Nothing that is misspelt is ignored, and nothing that one try or one hook changes outlives it."""
 
+import json
+import math
 import mimetypes
 import random
+import threading
+from typing import Any
 
 import pytest
 
@@ -9,14 +13,17 @@ from spanwise import (
     Agent,
     ContextSummary,
     Conversation,
+    Deny,
     InputFile,
     InputText,
     MemoryStore,
     Middleware,
+    MiddlewareError,
     OutputReasoning,
     OutputText,
     ProviderToolResult,
     ProviderToolUse,
+    ToolError,
     ToolResultText,
     ToolUse,
     Transcript,
@@ -216,3 +223,68 @@ async def test_only_what_the_model_can_see_is_traced(spans, capture):
     history = [*(InputText(f"old {number}") for number in range(200)), ContextSummary("So far."), InputText("New.")]
     await Agent(ScriptedModel(["Done."])).run(history)
     assert len(spans.named("message")) == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "actual"),
+    [
+        ('{"names": "[\\"users\\"]", "limit": "1"}', {"names": ["users"], "limit": 1.0, "target": "production"}),
+        ('{"names": [], "limit": "inf", "target": "test"}', {"names": [], "limit": math.inf, "target": "test"}),
+    ],
+)
+async def test_hooks_see_the_arguments_that_the_tool_gets(given, actual):
+    seen = []
+
+    async def drop(names: list[str], limit: float, target: str = "production", client: Any = threading.Lock()):  # noqa: B008
+        seen.append({"names": names, "limit": limit, "target": target, "client": "<lock>"})
+
+    def look(ctx, call, result=None):
+        seen.append(json.loads(call.content))
+
+    model = ScriptedModel([[ToolUse("id", "drop", given)], "Done."])
+    result = await Agent(model, tools=[drop], middleware=[hook("before_tool", look), hook("after_tool", look)]).run(
+        "Go"
+    )
+    assert seen == [actual | {"client": "<lock>"}] * 3
+    assert result.history[1].content == given
+
+
+@pytest.mark.parametrize("name", ["before_agent", "before_model", "after_model", "before_tool", "after_tool"])
+@pytest.mark.parametrize("returned", [False, "Masked.", ([], []), ToolError("No."), Deny()])
+async def test_a_guard_that_returns_its_verdict_ends_the_run(name, returned):
+    agent = Agent(ScriptedModel([call("echo"), "Done."]), tools=[echo], middleware=[hook(name, lambda *_: returned)])
+    with pytest.raises(MiddlewareError, match="nothing reads"):
+        await agent.run("Go.")
+
+
+@pytest.mark.parametrize("name", ["before_agent", "before_model", "after_model", "after_tool"])
+async def test_a_refusal_ends_the_run_even_if_the_middleware_is_not_critical(name):
+    def refuse(*_):
+        raise ToolError("Banned.")
+
+    agent = Agent(ScriptedModel([call("echo"), "Done."]), tools=[echo], middleware=[hook(name, refuse)])
+    with pytest.raises(MiddlewareError, match="Banned"):
+        await agent.run("Go.")
+
+
+def test_middleware_that_would_never_run_is_an_error():
+    class Wraps(Middleware):
+        def wrap_tool_call(self, request, handler):
+            raise ToolError("No.")
+
+    async def yields(ctx, call):
+        yield
+
+    with pytest.raises(TypeError, match="is not middleware"):
+        Agent(ScriptedModel(), middleware=[Wraps()])
+    with pytest.raises(TypeError, match="has a yield"):
+        Agent(ScriptedModel(), middleware=[hook("before_tool", yields)])
+
+
+async def test_middleware_that_is_assigned_later_is_in_force():
+    def refuse(ctx, call):
+        raise ToolError("No.")
+
+    agent = Agent(ScriptedModel([call("echo"), "Done."]), tools=[echo])
+    agent.middleware += (hook("before_tool", refuse),)
+    assert results((await agent.run("Go.")).history) == ["No."]

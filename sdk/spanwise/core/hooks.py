@@ -1,5 +1,6 @@
 """Finds middleware's hooks, calls them, and decides what happens when one raises."""
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -24,6 +25,8 @@ HOOK_NAMES = (
 )
 # For each hook, the middleware that has it, in order.
 HookTable = Mapping[str, Sequence[object]]
+# These can refuse or redact, and what they return is never read.
+_GUARDS = ("before_agent", "before_model", "after_model", "before_tool", "after_tool")
 _EMPTY_TABLE: HookTable = dict.fromkeys(HOOK_NAMES, ())
 
 
@@ -39,13 +42,19 @@ def hook_table(middleware: Sequence[object]) -> HookTable:
     table: dict[str, list[object]] = {name: [] for name in HOOK_NAMES}
     for one in middleware:
         _refuse_misspelt_hooks(one)
-        methods = {name: getattr(one, name) for name in HOOK_NAMES if hasattr(one, name)}
-        if not methods or isinstance(one, type):
+        names = [name for name in HOOK_NAMES if _has_hook(one, name)]
+        if not names or isinstance(one, type):
             raise TypeError(f"{one!r} is not middleware. Pass an instance that has any of: {', '.join(HOOK_NAMES)}.")
-        for name, method in methods.items():
-            if getattr(method, "is_placeholder", None) is not True:
-                table[name].append(one)
+        for name in names:
+            table[name].append(one)
     return table
+
+
+def _has_hook(middleware: object, name: str) -> bool:
+    method = getattr(middleware, name, None)
+    if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        raise TypeError(f"{type(middleware).__name__}.{name} has a yield, so calling it would not run it.")
+    return method is not None and getattr(method, "is_placeholder", None) is not True
 
 
 def _refuse_misspelt_hooks(middleware: object) -> None:
@@ -73,12 +82,12 @@ class _IgnoredResult(TypeError):
 
 
 def _refuse_ignored_result(hook: str, returned: object, arguments: Sequence[object]) -> None:
-    """Nothing reads what most hooks return, so a guard or a redaction that relies on it would do nothing."""
-    if returned is False and hook in ("before_agent", "before_tool"):
-        raise _IgnoredResult("It returned False, which nothing reads. To refuse, raise ToolError.")
-    is_edited_copy = any(type(returned) is type(given) for given in arguments) and not _is_among(returned, arguments)
-    if is_edited_copy and hook in ("before_model", "after_model", "before_tool", "after_tool"):
-        raise _IgnoredResult(f"It returned a new {type(returned).__name__}, which nothing reads. Edit in place.")
+    """A refusal or a redaction that relies on a returned value would do nothing."""
+    # A count, such as the one that `file.write` gives, can be neither.
+    is_harmless = returned is True or type(returned) is int or _is_among(returned, arguments)
+    if hook in _GUARDS and not is_harmless:
+        what = "False" if returned is False else f"a new {type(returned).__name__}"
+        raise _IgnoredResult(f"It returned {what}, which nothing reads. Edit in place, or raise ToolError to refuse.")
 
 
 def _is_among(wanted: object, candidates: Sequence[object]) -> bool:
@@ -93,8 +102,8 @@ class Hooks:
         self.table = table
         # Whether the run has any, or could get some from an agent that takes over.
         self.any = may_join or table is not _EMPTY_TABLE
-        # The middleware of agents that took over: before_agent has been called on it, and after_agent is owed.
-        self._joined: list[object] = []
+        # The middleware of agents that took over whose before_agent has let them.
+        self._started: list[object] = []
         # What a critical hook ended the run with.
         self.failure: BaseException | None = None
 
@@ -109,18 +118,16 @@ class Hooks:
 
     async def join(self, first: HookTable, specialist: HookTable) -> None:
         """Use the first agent's hooks, and after them those of the specialist that is taking over."""
-        # Leave out what the first agent has too, and the specialist's stores, since the run has one record.
-        left_out = {id(one) for middleware in (*first.values(), specialist["on_commit"]) for one in middleware}
-        own = {hook: [one for one in specialist[hook] if id(one) not in left_out] for hook in HOOK_NAMES}
-        # A specialist can take over twice in a run, but its before_agent and after_agent are called once.
-        to_start = [one for one in own["before_agent"] if not _is_among(one, self._joined)]
-        to_end = [one for one in own["after_agent"] if not _is_among(one, self._joined)]
-        self._joined += to_start + to_end
-        table = {hook: [*first[hook], *own[hook]] for hook in HOOK_NAMES}
         # Specialists that are no longer on duty still get their after_agent.
-        self.table = table | {"after_agent": [*self.table["after_agent"], *to_end]}
-        for middleware in to_start:
-            await self.call_one(middleware, "before_agent")
+        staying = {**first, "after_agent": self.table["after_agent"]}
+        self.table = {
+            hook: [*staying[hook], *(one for one in specialist[hook] if not _is_among(one, staying[hook]))]
+            for hook in HOOK_NAMES
+        }
+        for middleware in specialist["before_agent"]:
+            if not _is_among(middleware, [*first["before_agent"], *self._started]):
+                await self.call_one(middleware, "before_agent")
+                self._started.append(middleware)
 
     async def call(self, hook: str, *arguments: Any) -> bool:
         """Call this hook of each middleware, in order. Returns whether any of them returned True."""
@@ -142,7 +149,8 @@ class Hooks:
                 raise
             name = f"{type(middleware).__name__}.{hook}"
             self._trace_failure(name, error)
-            if getattr(middleware, "critical", False) or hook == "on_commit" or isinstance(error, _IgnoredResult):
+            is_refusal = hook in _GUARDS and isinstance(error, ToolError | _IgnoredResult)
+            if is_refusal or hook == "on_commit" or getattr(middleware, "critical", False):
                 if isinstance(error, AgentError):
                     self.failure = error
                     raise

@@ -38,6 +38,11 @@ class Context:
         return self._run.spec.name
 
     @property
+    def is_handed_off(self) -> bool:
+        """Whether that agent has taken over from the one that began the run."""
+        return self._run.spec is not self._run.first_spec
+
+    @property
     def run_id(self) -> str | None:
         """The id of a durable run. A `before_agent` hook that finds the run in a store may set it."""
         return self._run.record.run_id
@@ -139,7 +144,7 @@ class Middleware:
     """Override any of these, sync or async, and pass an instance in `Agent(middleware=[...])`.
 
     Any object with some of them will do as well. An error in a hook is logged and traced, and the run goes on, unless
-    `critical` is true.
+    `critical` is true. To refuse, raise `ToolError`.
     """
 
     critical: bool = False

@@ -125,7 +125,7 @@ class Conversation(Middleware):
             await self.store.delete(self._index_key(_name(conversation_id)))
 
     async def before_agent(self, ctx: Context) -> None:
-        if ctx.conversation_id is None:
+        if ctx.conversation_id is None or ctx.is_handed_off:
             return
         key = self.key(ctx.conversation_id)
         lock = ctx.state[self, "lock"] = AsyncExitStack()

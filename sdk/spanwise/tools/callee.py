@@ -1,5 +1,6 @@
 """What the loop asks of anything that a model can call: a function, a toolset's tool, a sub-agent, an external tool."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,6 +70,13 @@ class Callee(ABC, Generic[Needs]):
     def to_json_value(self, parsed: Any) -> Any:
         """What `parse` gave, as plain data."""
         return parsed
+
+    def as_validated(self, arguments: str) -> str:
+        """The model's JSON, with the values that validation converts and the defaults that it adds."""
+        given = parse_object(arguments) or {}
+        # Laid over what was given, since a type may leave a field out of its JSON.
+        validated = json.dumps(given | self.to_json_value(self.parse(arguments)), ensure_ascii=False)
+        return arguments if validated == json.dumps(given, ensure_ascii=False) else validated
 
     async def waits_for(self, parsed: Any, context: RunContext[Any]) -> WaitsFor | None:
         """What this call must wait for, if anything. It may change `parsed`."""

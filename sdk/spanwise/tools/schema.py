@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
@@ -14,6 +15,7 @@ from spanwise.tools.quoted_json import unquote_json
 from spanwise.tools.signature import Signature
 
 _MAX_PROBLEMS = 10
+_ANY = TypeAdapter[Any](Any, config=ConfigDict(ser_json_inf_nan="constants"))
 
 
 class _Untitled(GenerateJsonSchema):
@@ -100,11 +102,17 @@ class Schema:
     def parse_bare(self, text: str) -> Any:
         return _validated(self._bare.validate_json, text)
 
+    def to_stored(self, value: Any) -> str:
+        return self._bare.dump_json(value, by_alias=False, round_trip=True).decode()
+
+    def parse_stored(self, text: str) -> Any:
+        return _validated(partial(self._bare.validate_json, by_name=True), text)
+
     def check(self, value: object) -> Any:
         return _validated(self._bare.validate_python, value)
 
     def to_json_value(self, value: Any) -> Any:
-        dumped = self._bare.dump_python(value, mode="json", by_alias=True)
+        dumped = self._bare.dump_python(value, mode="json", by_alias=True, fallback=_type_name)
         return {"value": dumped} if self.is_wrapped else dumped
 
 
@@ -132,7 +140,12 @@ class SignatureSchema(Schema):
         return {name: fields[field] for field, name in self._names.items()}
 
     def to_json_value(self, value: Any) -> Any:
-        return TypeAdapter(Any).dump_python(value, mode="json", by_alias=True)
+        return _ANY.dump_python(value, mode="json", by_alias=True, fallback=_type_name)
+
+
+def _type_name(value: object) -> str:
+    """For a default that is not data, such as a client."""
+    return f"<{type(value).__name__}>"
 
 
 def tool_schema(signature: Signature, value_type: Any, docstring: str) -> tuple[Schema, str]:
