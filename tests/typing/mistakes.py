@@ -75,6 +75,7 @@ Agent("m:x", deps_type=Shop, tools=[bank.as_tool()])  # wrong
 Agent("m:x", deps_type=Shop, handoffs=[bank])  # wrong
 Agent("m:x", deps_type=Bank, instructions=greeting)  # wrong
 Agent("m:x", deps_type=Shop, validate=check_count)  # wrong
+print(Agent("m:x", output=Bank, handoffs=[Agent("m:x", output=Shop)]).run_sync("Hi").output.code)  # wrong
 add(1, "2")  # wrong
 add(1)  # wrong
 stock(RunContext(Bank(1), "id"), "tea")  # wrong

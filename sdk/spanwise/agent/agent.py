@@ -35,14 +35,16 @@ if TYPE_CHECKING:
 
 _Answer = TypeVar("_Answer")
 _Deps = TypeVar("_Deps")
+# What an agent that takes over may answer. One with a text answer gets the first agent's output type.
+_Handed = TypeVar("_Handed")
 
 
-class _AgentOptions(TypedDict, Generic[_Answer, _Deps], total=False):
+class _AgentOptions(TypedDict, Generic[_Answer, _Deps, _Handed], total=False):
     name: str
     description: str | None
     instructions: str | Callable[[RunContext[_Deps]], str | Awaitable[str]] | None
     tools: Iterable[ToolLike[_Deps] | Sequence[ToolLike[_Deps]]]
-    handoffs: "Sequence[Agent[Any, _Deps]] | Callable[[], Sequence[Agent[Any, _Deps]]]"
+    handoffs: "Sequence[Agent[_Handed, _Deps]] | Callable[[], Sequence[Agent[_Handed, _Deps]]]"
     validate: Callable[[RunContext[_Deps], _Answer], object] | None
     retry_strategy: RetryStrategy | None
     middleware: Sequence[object]
@@ -78,7 +80,7 @@ class Agent(Generic[Output, Needs]):
         *,
         output: None = None,
         deps_type: None = None,
-        **options: Unpack[_AgentOptions[str, Any]],
+        **options: Unpack[_AgentOptions[str, Any, Any]],
     ) -> None: ...
     @overload
     def __init__(
@@ -87,7 +89,7 @@ class Agent(Generic[Output, Needs]):
         *,
         output: "TypeForm[_Answer]",
         deps_type: None = None,
-        **options: Unpack[_AgentOptions[_Answer, Any]],
+        **options: Unpack[_AgentOptions[_Answer, Any, _Answer | str]],
     ) -> None: ...
     @overload
     def __init__(
@@ -96,7 +98,7 @@ class Agent(Generic[Output, Needs]):
         *,
         output: None = None,
         deps_type: "TypeForm[_Deps]",
-        **options: Unpack[_AgentOptions[str, _Deps]],
+        **options: Unpack[_AgentOptions[str, _Deps, Any]],
     ) -> None: ...
     @overload
     def __init__(
@@ -105,7 +107,7 @@ class Agent(Generic[Output, Needs]):
         *,
         output: "TypeForm[_Answer]",
         deps_type: "TypeForm[_Deps]",
-        **options: Unpack[_AgentOptions[_Answer, _Deps]],
+        **options: Unpack[_AgentOptions[_Answer, _Deps, _Answer | str]],
     ) -> None: ...
     def __init__(
         self,
@@ -141,7 +143,6 @@ class Agent(Generic[Output, Needs]):
         self.retry_strategy = retry_strategy or RetryStrategy()
         self.middleware = tuple(middleware)
         self.config = config or AgentConfig()
-        self._hooks = hook_table(self.middleware)
         # For each `async with agent` block that is open: the toolsets that it holds.
         self._held: list[AsyncExitStack] = []
         # A copy from `with_middleware` keeps this, so that overrides and handoffs know it for the same agent.
@@ -154,6 +155,15 @@ class Agent(Generic[Output, Needs]):
         toolbox = Toolbox(spec)  # Refuses two tools with one name.
         if not callable(handoffs) and not self.toolsets:
             check_tool_choice(spec, spec, toolbox)
+
+    @property
+    def middleware(self) -> tuple[object, ...]:
+        """In the order in which its hooks run. What you assign is checked like what is passed in."""
+        return self._middleware
+
+    @middleware.setter
+    def middleware(self, middleware: tuple[object, ...]) -> None:
+        self._hooks, self._middleware = hook_table(middleware), tuple(middleware)
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
@@ -220,8 +230,8 @@ class Agent(Generic[Output, Needs]):
     ) -> Tool[Needs]:
         """This agent as another's tool. It gets the caller's deps, and starts with an empty history.
 
-        The model gives it one text, `input`. With a type as `parameters`, `input` is a value of that type instead,
-        which the agent gets as JSON. The other options are those of `Tool`.
+        The model gives it one text, `input`. With a type as `parameters`, it gives a value of that type instead, as
+        for `Tool`, and the agent gets that as JSON. The other options are those of `Tool`.
         """
         return sub_agent_tool(
             self,
@@ -238,7 +248,7 @@ class Agent(Generic[Output, Needs]):
         position = 0 if after is None else self.middleware.index(after) + 1
         agent = copy.copy(self)
         agent.middleware = (*self.middleware[:position], *middleware, *self.middleware[position:])
-        agent._hooks, agent._held = hook_table(agent.middleware), []
+        agent._held = []
         return agent
 
     def override(
