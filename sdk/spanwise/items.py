@@ -177,6 +177,8 @@ class OutputText(_Item):
     type: Literal["output_text"] = field(default="output_text", kw_only=True, repr=False)
     # The sources that a provider gave for this text, as a JSON list of `Citation`s.
     citations: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # Once there has been a handoff: the agent that had the conversation.
+    written_by: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -215,6 +217,8 @@ class ToolUse(_Item):
     edited_arguments: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     # True on the call through which the model gives a structured answer.
     is_answer: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # Once there has been a handoff: the agent that had the conversation.
+    written_by: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     # The agent to which the call handed the conversation.
     handed_to: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     # As JSON, if the call ended the run with an output.

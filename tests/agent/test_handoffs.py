@@ -15,6 +15,7 @@ from spanwise import (
     MaxTurnsError,
     MemoryStore,
     MiddlewareError,
+    ModelError,
     ModelFailure,
     ToolError,
     Usage,
@@ -223,3 +224,72 @@ async def test_wrong_handoffs_are_errors():
         Agent(ScriptedModel(), handoffs=["billing"])
     with pytest.raises(ValueError, match="both named 'agent'"):
         await Agent(ScriptedModel(), handoffs=[Agent(ScriptedModel())]).run("Go.")
+
+
+def members_only(ctx):
+    if not ctx.deps:
+        raise ToolError("Members only.")
+
+
+@pytest.mark.parametrize("critical", [False, True])
+async def test_a_specialist_that_refuses_to_take_over_leaves_the_conversation_where_it_was(critical):
+    asked = []
+    own = {"middleware": [hook("before_agent", members_only, critical)]}
+    triage = desk(asked, billing_options=own, middleware=[Conversation(MemoryStore())])
+    stream = triage.stream(TO_BILLING, conversation_id="c", deps=False)
+    assert "handoff" not in [event.type for event in await collect(stream)]
+    assert results(stream.result.history) == ["billing did not take over: Members only."]
+    assert (await triage.run("Hi", conversation_id="c", deps=True)).agent == "triage"
+    assert "billing" not in asked
+
+    assert (await triage.run(TO_BILLING, conversation_id="c", deps=True)).agent == "billing"
+    assert (await triage.run("Hi", conversation_id="c", deps=False)).agent == "triage"
+
+
+async def test_a_refused_handoff_is_refused_each_time():
+    billing = Agent(ScriptedModel([]), name="billing", middleware=[hook("before_agent", members_only)])
+    triage = Agent(ScriptedModel([call("transfer_to_billing")] * 2 + ["Sorry."]), handoffs=[billing])
+    assert results((await triage.run("Hi")).history) == ["billing did not take over: Members only."] * 2
+
+
+async def test_a_specialists_guard_holds_when_it_has_on_commit_too():
+    class AuditAndGuard:
+        def on_commit(self, ctx, commit):
+            pass
+
+        def before_tool(self, ctx, call):
+            raise ToolError("Not today.")
+
+    result = await desk([], billing_options={"middleware": [AuditAndGuard()]}).run(f"{TO_BILLING} billing:note")
+    assert results(result.history)[-1] == "Not today."
+
+
+def drop_transfers(ctx):
+    transfers = {item.tool_use_id for item in ctx.history if item.type == "tool_use" and item.handed_to}
+    ctx.history = [item for item in ctx.history if getattr(item, "tool_use_id", None) not in transfers]
+
+
+@pytest.mark.parametrize("stored", [True, False])
+async def test_the_specialist_stays_on_when_a_hook_removes_the_transfer(stored):
+    paid = []
+    own = {"middleware": [hook("before_agent", drop_transfers)]}
+    triage = desk([], paid, billing_options=own, middleware=[Conversation(MemoryStore())] * stored)
+
+    def kept(result):
+        return [] if stored else load_history(dump_history(result.history))
+
+    paused = await triage.run(f"{TO_BILLING} billing:refund", conversation_id="c")
+    result = await triage.run(kept(paused), conversation_id="c", approvals={paused.pending[0].tool_use_id: True})
+    assert (result.agent, results(result.history), paid) == ("billing", ["refunded"], [True])
+    assert (await triage.run([*kept(result), InputText("Thanks")], conversation_id="c")).agent == "billing"
+
+
+async def test_a_durable_run_goes_on_with_a_specialist_that_has_not_spoken_and_whose_transfer_is_removed():
+    model = ScriptedModel([ModelFailure("auth"), "Refunded."])
+    billing = Agent(model, name="billing", middleware=[hook("before_agent", drop_transfers)])
+    triage = Agent(
+        ScriptedModel([call("transfer_to_billing")]), handoffs=[billing], middleware=[Conversation(MemoryStore())]
+    )
+    with pytest.raises(ModelError):
+        await triage.run("Refund me.", **JOB)
+    assert (await triage.run("Refund me.", **JOB)).output == "Refunded."

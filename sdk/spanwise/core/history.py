@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, cast, overload
 from spanwise.core import calls
 from spanwise.core.repair import last_response, repair_earlier_turns
 from spanwise.item_ids import random_id
-from spanwise.items import ContextSummary, Item, ToolUse, result_position, to_row, visible_from
+from spanwise.items import ContextSummary, Item, OutputText, ToolUse, result_position, to_row, visible_from
 
 Author = Literal["caller", "model", "tool", "hook", "loop"]
 
@@ -37,7 +37,7 @@ class History(MutableSequence[Item]):
         self.subscribers: list[Callable[[Change], None]] = []
         # By tool_use_id: the calls that have no result yet.
         self.open_calls: dict[str, ToolUse] = {}
-        # Whether any item has ever been set aside, or has handed off. They spare most runs a search.
+        # Whether any item has ever been set aside, or tells of a handoff. They spare most runs a search.
         self.has_set_aside = self.has_handoff = False
         # Whether a hook has edited it since it was last repaired.
         self._edited = False
@@ -71,9 +71,12 @@ class History(MutableSequence[Item]):
         if isinstance(item, ToolUse):
             if item.call_status == "done":
                 self.open_calls.pop(item.tool_use_id, None)
-                self.has_handoff |= item.handed_to is not None
             else:
                 self.open_calls[item.tool_use_id] = item
+            if item.handed_to or item.written_by:
+                self.has_handoff = True
+        elif isinstance(item, OutputText):
+            self.has_handoff |= item.written_by is not None
         elif isinstance(item, ContextSummary):
             self._visible_from = None
         if item.set_aside:
@@ -111,8 +114,8 @@ class History(MutableSequence[Item]):
         """Replace the last items with newer versions of themselves."""
         self._splice(len(self._items) - len(items), len(items), items, "caller")
 
-    def mark(self, item_ids: Collection[str], **marks: str | bool) -> None:
-        """Record on these items what a model made of them."""
+    def mark(self, item_ids: Collection[str], **marks: str | bool | None) -> None:
+        """Record on these items that a model, or the target of a handoff, has refused them."""
         for position, item in enumerate(self._items):
             if item.item_id in item_ids and not _same(item, marked := item.replace(**marks)):
                 self._splice(position, 1, [marked], "loop")

@@ -15,7 +15,7 @@ from spanwise.core.record import MAX_DEPTH, pending_calls
 from spanwise.core.result import RunResult
 from spanwise.core.run import Run, Scope, current_scope
 from spanwise.core.state import Ending
-from spanwise.core.team import go_on_duty, recorded_agent
+from spanwise.core.team import start_duty
 from spanwise.core.tool_calls import close_unfinished
 from spanwise.errors import AgentError, ApprovalError, NestingError
 from spanwise.items import Item, ToolUse, trailing_inputs
@@ -118,7 +118,7 @@ class _Lifecycle:
         for reachable in spec.reachable():
             await prepare_models(run, reachable, reachable.models)
         try:
-            await go_on_duty(run, recorded_agent(run))
+            await start_duty(run)
             self._begin()
             await run.commit()
             return await take_turns(run)

@@ -6,7 +6,7 @@ from spanwise.core.draft import unique_call_id
 from spanwise.core.refusals import ask_model
 from spanwise.core.run import Run
 from spanwise.core.state import Ending
-from spanwise.core.team import follow_handoff
+from spanwise.core.team import follow_handoff, signed
 from spanwise.core.tool_calls import close_unfinished, settle_calls
 from spanwise.errors import MaxTurnsError, NestingError
 from spanwise.item_ids import random_id
@@ -60,6 +60,8 @@ async def _record_response(run: Run, response: ModelResponse) -> None:
         return calls.proposed(call)
 
     items: list[Item] = [proposed(item) if isinstance(item, ToolUse) else item for item in response.items]
+    if run.history.has_handoff:
+        items = signed(items, run.spec.name)
     run.history.repair_edits()
     # Calls are still open only if a new message came instead of their decision, and now that has been answered.
     if run.history.open_calls:
