@@ -12,6 +12,7 @@ from spanwise import (
     Agent,
     AgentConfig,
     AgentError,
+    ApprovalError,
     Conversation,
     MemoryStore,
     ModelError,
@@ -168,8 +169,8 @@ async def test_enabled_is_asked_again_for_each_request_and_after_an_approval():
     agent = Agent(model, tools=[sign_in, pay])
     paused = await agent.run("Go.", deps={"signed in": False})
     assert [len(request.tools) for request in model.requests] == [1, 2]
-    result = await agent.run(paused.history, deps={"signed in": False}, approvals={"call_2": True})
-    assert results(result.history)[-1] == "There is no tool named 'pay'."
+    with pytest.raises(ApprovalError, match="pay is disabled"):
+        await agent.run(paused.history, deps={"signed in": False}, approvals={"call_2": True})
 
 
 class Brief(BaseModel):

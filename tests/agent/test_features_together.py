@@ -147,7 +147,7 @@ async def test_a_sub_agent_that_is_disabled_while_it_waits_is_reported_as_partly
     model = ScriptedModel([call("clerk", input="Pay."), "Done."])
     boss = Agent(model, tools=[clerk.as_tool(enabled=lambda ctx: ctx.deps)])
     paused = await boss.run("Go.", deps=True)
-    result = await boss.run(paused.history, deps=False, approvals={paused.pending[0].tool_use_id: True})
+    result = await boss.run(paused.history, deps=False, approvals={paused.pending[0].tool_use_id: False})
     assert results(result.history) == [
         "This agent stopped part-way. A call that waited for approval did not run, but its earlier ones did. "
         "Its calls so far (2) are not undone. The latest:\n- look_up {}: found\n- pay {}: did not run"

@@ -28,8 +28,11 @@ def stored_answer(spec: Spec, ending: Ending) -> Answer:
     if output_tool is None:
         return Answer(ending, json.loads(ending.output_json))
     # The model's answer may be wrapped in {"value": ...}. A tool's `ModelOutput` never is.
-    read = output_tool.parse_answer if ending.reason == "stop" else output_tool.parse_bare
-    return Answer(ending, read(ending.output_json))
+    read = output_tool.parse_answer if ending.reason == "stop" else output_tool.parse_stored
+    try:
+        return Answer(ending, read(ending.output_json))
+    except ValueError as problem:
+        raise OutputError(f"The stored output does not fit output=: {problem}") from None
 
 
 def response_text(run: Run) -> str:
@@ -63,9 +66,9 @@ def from_text(run: Run, text: str) -> Answer | None:
             raise ValueError("It was cut off at the token limit.")
         value = output_tool.parse_answer(text)
     except ValueError as problem:
-        _send_back(run, "schema", str(problem), output_tool.repair_prompt(str(problem)))
         # A model that answers in text is done with its tools. Without them a server can enforce the schema.
         progress.tools_withdrawn = True
+        _send_back(run, "schema", str(problem), output_tool.repair_prompt(str(problem)))
         return None
     return Answer(Ending("stop", to_text(value), text), value)
 
@@ -102,8 +105,8 @@ async def validated(run: Run, answer: Answer) -> Answer | None:
             if verdict is False and answer.output is not False:
                 raise TypeError("validate returned False. To reject an answer, raise ToolError with the reason.")
         except ToolError as problem:
-            _send_back(run, "validate", str(problem), f"That answer was not accepted: {problem}\nGive a new one.")
             run.progress.tools_withdrawn = False
+            _send_back(run, "validate", str(problem), f"That answer was not accepted: {problem}\nGive a new one.")
             return None
         except Exception as error:
             run.raise_if_fatal(error)
@@ -112,16 +115,18 @@ async def validated(run: Run, answer: Answer) -> Answer | None:
 
 
 def _send_back(run: Run, check: Literal["schema", "validate"], problem: str, prompt: str | None) -> None:
-    """Count an invalid answer, report it, and add `prompt` for the model to read."""
+    """Count an invalid answer, report it, and add `prompt` for the model to read. Raises if it is one too many."""
     progress = run.progress
-    if progress.invalid_answers >= run.spec.retry_strategy.output_repairs:
-        raise OutputError(
-            f"The model gave {progress.invalid_answers + 1} invalid answers. The last: {problem}\n"
-            "Simplify the output type or its checks, raise max_tokens, or raise RetryStrategy.output_repairs."
-        ) from None
     progress.invalid_answers += 1
-    progress.reason = "output_repair"
+    progress.step, progress.reason = "turn", "output_repair"
     run.span.answer_sent_back(check, problem)
     run.events.emit(AnswerSentBack(problem))
     if prompt is not None:
         run.history.add(run.span.messages.record([InputText(prompt, sends_back=True)], "added"), "loop")
+    if progress.invalid_answers > run.spec.retry_strategy.output_repairs:
+        # A run that goes on from here has all of its repairs again.
+        count, progress.invalid_answers = progress.invalid_answers, 0
+        raise OutputError(
+            f"The model gave {count} invalid answers. The last: {problem}\n"
+            "Simplify the output type or its checks, raise max_tokens, or raise RetryStrategy.output_repairs."
+        ) from None

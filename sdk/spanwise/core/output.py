@@ -43,8 +43,18 @@ class OutputTool(Tool):
             except ValueError:
                 raise error from None
 
-    def parse_bare(self, text: str) -> Any:
-        return self._schema.parse_bare(text)
+    def parse_stored(self, text: str) -> Any:
+        """A `ModelOutput`'s value, from what `output_json` gave."""
+        return self._schema.parse_stored(text)
+
+    def readable_json(self, shown: str, value: object) -> str:
+        """`shown`, unless the output type cannot read that back, as with a serialization alias or a computed field."""
+        with suppress(ValueError):
+            self.parse_stored(shown)
+            return shown
+        with suppress(ValueError):
+            return self._schema.to_stored(self._schema.check(value))
+        return shown
 
     def repair_prompt(self, problem: str) -> str:
         # Some servers ignore the schema in a request, so their model has not seen it yet.
@@ -70,10 +80,15 @@ def _only_the_json(text: str) -> str:
     return text
 
 
-def output_json(call: ToolUse, value: object) -> str:
+def output_json(call: ToolUse, value: object, output_tool: OutputTool | None = None) -> str:
     """The JSON from which another process can read a call's output again."""
     if call.is_answer:
         return call.content.strip() or "{}"
+    shown = _shown_json(value)
+    return output_tool.readable_json(shown, value) if output_tool else shown
+
+
+def _shown_json(value: object) -> str:
     text = to_text(value)
     if not isinstance(value, str):
         # The text of a value that cannot be encoded is a sentence, and not JSON.

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from spanwise.core import calls
@@ -179,6 +179,8 @@ class _OpenCall:
             raise _Refused("The call does not wait for one. It may have run already.")
         if isinstance(decision, Approve) and self._call.waits_for == "result":
             raise _Refused("The call waits for its result. Give Supply(result) or Deny().")
+        if self._tool is None and self._needs_tool_for_decision():
+            raise _Refused(f"The tool {self._call.name} is disabled or gone. Decide again once it is back, or deny it.")
         if isinstance(decision, Approve) and decision.arguments is not None:
             try:
                 self._edited_arguments = to_text(dict(decision.arguments))
@@ -186,6 +188,14 @@ class _OpenCall:
             except (ValueError, CallFailure) as problem:
                 # Callers tell invalid arguments from a hook's refusal by the cause's type.
                 raise _Refused(str(problem)) from ValueError(str(problem))
+
+    def _needs_tool_for_decision(self) -> bool:
+        """Whether a decision would run this call's tool, or go to its sub-agent. A denial needs neither."""
+        approvals = self._run.options.approvals
+        below = [
+            approvals[call.tool_use_id] for call in self._run.record.waiting(self.id) if call.tool_use_id in approvals
+        ]
+        return isinstance(self._decision, Approve) or not all(isinstance(to_decision(one), Deny) for one in below)
 
     def _require_tool(self) -> Callee:
         if self._tool is not None:
@@ -230,6 +240,8 @@ class _OpenCall:
 
     async def _ask_guards(self) -> None:
         """Call the before_tool hooks. A refusal closes the call, unless that would use up or destroy a decision."""
+        if not self._run.hooks.table["before_tool"]:
+            return
         try:
             await self._run.hooks.call("before_tool", self._with_actual_arguments())
         except ToolError as refusal:
@@ -239,7 +251,11 @@ class _OpenCall:
             raise CallFailure("refused", calls.OUTCOME_UNKNOWN if ran_before else str(refusal)) from None
 
     def _with_actual_arguments(self) -> ToolUse:
-        return self._call.replace(content=self._edited_arguments) if self._edited_arguments else self._call
+        """The call as hooks see it, so that a guard judges what the tool gets."""
+        content = self._edited_arguments or self._call.content
+        with suppress(CallFailure, ValueError):
+            content = self._require_tool().as_validated(content)
+        return self._call.replace(content=content)
 
     async def _finish(self, step: calls.Step, *, failed_with: Exception | None = None) -> ToolResult | None:
         """Get the call's result under its span, unless it has failed already. Let hooks edit it, and record it."""
@@ -269,7 +285,7 @@ class _OpenCall:
                 result = to_result(self.id, value)
             await self._let_hooks_edit(result)
             items = span.finish(result.items, ends_run=result.output is not None)
-        run_output = None if result.output is None else output_json(call, result.output.value)
+        run_output = None if result.output is None else output_json(call, result.output.value, run.spec.output_tool)
         close_call(run, self.id, items, decided_by=self._decided_by, run_output=run_output, handed_to=handed_to)
         await run.commit()
         return result
