@@ -57,8 +57,9 @@ def file_tools(store: Store, prefix: str = "files/", *, scope: Scope = None) -> 
 
     Args:
         scope: Whose files a call reaches. By default they are private to the conversation's owner, or to an anonymous
-            caller's conversation; runs with no owner share them. "shared" gives everyone the same files. A function
-            of the `RunContext` names the files' owner itself, as in `lambda ctx: ctx.deps.team_id`.
+            caller's conversation; runs with no owner share them, but are refused in a process that is serving.
+            "shared" gives everyone the same files. A function of the `RunContext` names the files' owner itself, as
+            in `lambda ctx: ctx.deps.team_id`.
     """
     folder = _folder_finder(scope)
     check_key(f"{prefix}name")
