@@ -23,6 +23,7 @@ from spanwise.service.problems import DOCUMENTED, MEDIA_TYPE, log, to_response
 from spanwise.service.protocols import ag_ui, chat, vercel
 from spanwise.service.schemas import Health
 from spanwise.service.service import Service
+from spanwise.service.serving import MarkServing
 from spanwise.service.settings import Settings
 from spanwise.service.signals import Signals
 from spanwise.stores import DiskStore, LockingStore, check_usable
@@ -162,6 +163,7 @@ def create_app(
         methods, exposed = ["GET", "POST", "DELETE"], ["x-request-id", "x-conversation-id"]
         app.add_middleware(CorsForAllowedOrigins, allowed_origins, methods, ["*"], expose_headers=exposed)
     app.add_middleware(HidePaths, app.router)
+    app.add_middleware(MarkServing)
 
     async def on_error(request: Request, error: Exception) -> Response:
         return to_response(error, request.scope["state"])
