@@ -21,6 +21,7 @@ from spanwise.errors import BudgetError, NestingError, ScriptError
 from spanwise.items import Item, ToolUse
 from spanwise.models import Model, ModelInfo
 from spanwise.tools import RunContext
+from spanwise.tools.context import without_owner
 from spanwise.tracing.run_spans import AgentSpan
 
 
@@ -39,6 +40,9 @@ class Scope:
         for task in list(self.remote_tasks):
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def is_in_progress(self) -> bool:
+        return not self.run.finished and (self.call is None or self.call.tool_use_id in self.run.history.open_calls)
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("spanwise_scope", default=None)
@@ -90,11 +94,13 @@ class Run:
         if self.scope:
             outer = self.scope.run.nest
             attributes = {**outer.attributes, **self.options.attributes}
-            return replace(outer, meters=[meter, *outer.meters], attributes=attributes)
-        # A run in a background task stands alone, but keeps the owner of the run that started that task.
-        ended_scope = current_scope.get()
-        origin = ended_scope.run.nest if ended_scope else Nest()
-        return Nest([meter], dict(self.options.attributes), owner=origin.owner, private_to=origin.private_to)
+            nest = replace(outer, meters=[meter, *outer.meters], attributes=attributes)
+        else:
+            nest = Nest([meter], dict(self.options.attributes))
+        # From a scope that has ended too, so that a user's background task is not taken for the application's.
+        if origin := current_scope.get():
+            nest.inherit_owner(origin.run.nest, origin.is_in_progress)
+        return nest
 
     def _join_streams(self) -> Publisher:
         if self.scope and self.scope.call:
@@ -148,7 +154,7 @@ class Run:
                 await self.hooks.call("on_item", _without_status(self._unannounced.popleft()))
 
     def tool_context(self, call: ToolUse | None = None, report: Callable[[str], None] | None = None) -> RunContext[Any]:
-        return RunContext(
+        context = RunContext(
             self.options.deps,
             call.tool_use_id if call else "",
             self.options.conversation_id,
@@ -157,6 +163,7 @@ class Run:
             private_to=self.nest.private_to,
             _report=report,
         )
+        return without_owner(context) if self.nest.is_owner_unknown() else context
 
     async def model_info(self, model: Model) -> ModelInfo:
         key = ("info", id(model))
