@@ -38,6 +38,7 @@ def with_client_tools(agent: Agent[Any], declared: Sequence[ToolDef], display: D
             tools.append(external_tool(tool.name, encodable(tool.description), tool.parameters))
         except (ValueError, RecursionError):
             raise invalid(f'The parameters of {tool.name} must be a JSON schema with the type "object".') from None
+        tools[-1].is_from_client = True
     return _with_tools(agent, tools)
 
 

@@ -38,6 +38,8 @@ class Callee(ABC, Generic[Needs]):
     enabled: Enabled = True
     # Whether it runs even in a replay, as a sub-agent, a handoff and the structured answer do.
     is_part_of_the_loop = False
+    # Whether a client of the service declared it. It must never take the place of a toolset's tool.
+    is_from_client = False
     # The type of deps that it asks for, if that is known.
     deps_type: Any = None
     # The agent behind it, if it is a sub-agent.
