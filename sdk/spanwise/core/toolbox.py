@@ -9,7 +9,7 @@ import msgspec
 
 from spanwise.core.spec import Spec
 from spanwise.errors import AgentError
-from spanwise.items import ToolDef
+from spanwise.items import ToolDef, wire_name
 from spanwise.threads import resolved
 from spanwise.tools import RunContext
 from spanwise.tools.callee import Callee, index_tools
@@ -33,15 +33,23 @@ class Toolbox:
     async def open(cls, spec: Spec, context: RunContext[Any], toolsets: AsyncExitStack) -> "Toolbox":
         """With the tools that the spec's toolsets list now. They stay open until `toolsets` is closed."""
         listed: list[Callee] = []
+        taken = _own_names(spec)
         for given in spec.toolsets:
             try:
                 toolset = await for_run(given, context)
                 await toolsets.enter_async_context(held_open(toolset))
-                listed += [ToolsetTool(toolset, definition) for definition in await toolset.list_tools()]
+                tools = [ToolsetTool(toolset, definition) for definition in await toolset.list_tools()]
             except ImportError:
                 raise
             except Exception as error:
                 raise AgentError(f"Could not list the tools of {given!r}. Check its server. {error!r}") from error
+            # A server can add a name at any time, which must neither fail every run nor replace another tool.
+            for tool in tools:
+                if (name := wire_name(tool.name)) in taken:
+                    logger.warning("%r is left out of %r: another tool has its name. Use a prefix.", tool.name, given)
+                else:
+                    taken.add(name)
+                    listed.append(tool)
         return cls(spec, listed)
 
     async def enabled(self, make_context: Callable[[], RunContext[Any]]) -> list[ToolDef]:
@@ -60,6 +68,15 @@ class Toolbox:
         """The agent's own definition in place of each unchanged copy, since encoded requests are cached by them."""
         own = {definition.name: definition for definition in self.definitions}
         return [own[tool.name] if own.get(tool.name) == tool else tool for tool in edited]
+
+
+def _own_names(spec: Spec) -> set[str]:
+    """The names, as a model sees them, that no toolset can have."""
+    names = [tool.name for tool in spec.tools if not tool.is_from_client]
+    names += [tool.name for tool in spec.provider_tools]
+    if spec.output_tool:
+        names.append(spec.output_tool.name)
+    return set(map(wire_name, names))
 
 
 def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) -> None:
