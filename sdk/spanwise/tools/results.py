@@ -2,12 +2,12 @@
 
 import json
 import logging
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from spanwise.items import File, ResultItem, ToolResultFile, ToolResultText
+from spanwise.tools.json_values import JsonWriter
 
 logger = logging.getLogger("spanwise.tools")
 
@@ -50,37 +50,22 @@ def to_text(value: object) -> str:
     """
     if isinstance(value, str):
         return value
-    import pydantic_core
-
-    left_out: list[str] = []
-
-    def encode_unknown(part: object) -> object:
-        numpy = sys.modules.get("numpy")
-        if numpy and isinstance(part, numpy.generic | numpy.ndarray):
-            return _from_numpy(part)
-        # Only the type: an object's repr can hold a secret.
-        left_out.append(type(part).__name__)
-        return f"<{left_out[-1]}>"
-
+    writer = JsonWriter()
     try:
-        text = pydantic_core.to_json(value, fallback=encode_unknown).decode()
+        text = writer.write(value)
     except Exception:
         logger.exception("A tool returned a %s that cannot be written as JSON.", type(value).__name__)
         return f"The call ran, but its result, of the type {type(value).__name__}, cannot be shown."
-    if left_out:
-        logger.warning("A tool's result holds a %s, which cannot be written as JSON.", left_out[0])
-        return f"The call ran. What cannot be shown of its result is given as <its type>: {text}"
+    stand_ins = []
+    if writer.left_out:
+        logger.warning("A tool's result holds a %s, which cannot be written as JSON.", writer.left_out[0])
+        stand_ins.append("<its type>")
+    if writer.has_replaced_characters:
+        logger.warning("A tool's result holds a lone surrogate, which cannot be written as JSON.")
+        stand_ins.append('"?" for a character')
+    if stand_ins:
+        return f"The call ran. What cannot be shown of its result is given as {', or '.join(stand_ins)}: {text}"
     return text
-
-
-def _from_numpy(value: Any) -> object:
-    if value.dtype.kind in "mM":
-        # tolist would give some times and durations as bare counts of nanoseconds.
-        return [_from_numpy(part) for part in value] if value.ndim else str(value)
-    if value.dtype.kind == "f" and value.dtype.itemsize != 8:
-        # By way of text, so that a float32 of 0.1 is not shown as 0.10000000149011612.
-        return value.astype(str).astype(float).tolist()
-    return value.tolist()
 
 
 def to_result(tool_use_id: str, value: object) -> ToolResult:
