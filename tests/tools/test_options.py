@@ -5,8 +5,8 @@ import functools
 import pytest
 from pydantic import BaseModel
 
-from spanwise import AgentError, Tool, ToolDef, tool
-from spanwise.testing import call
+from spanwise import Agent, AgentConfig, AgentError, Tool, ToolDef, tool, web_search
+from spanwise.testing import ScriptedModel, call
 from tests.tools.calling import Echoes, pauses, use
 
 ECHO = ToolDef("echo", "", {"type": "object", "properties": {}})
@@ -121,3 +121,9 @@ async def test_a_rule_that_is_set_later_is_the_one_in_force():
     guarded = tool(needs_approval=lambda reason: reason == "fraud")(refund)
     guarded.needs_approval = lambda amount: amount > 100
     assert await pauses([guarded], call("refund", amount=101))
+
+
+@pytest.mark.parametrize("choice", ["required", "web_search"])
+def test_a_providers_tool_cannot_be_forced(choice):
+    with pytest.raises(ValueError, match="a tool that the provider runs, such as web_search, cannot be forced"):
+        Agent(ScriptedModel(), tools=[web_search()], config=AgentConfig(tool_choice=choice))

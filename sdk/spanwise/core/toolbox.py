@@ -88,7 +88,10 @@ def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) ->
     if choice is None:
         return
     names: list[str] = []
+    run_by_provider: list[str] = []
     for member in (first, *first.team.values()):
+        if member.config is spec.config:
+            run_by_provider += [tool.name for tool in member.provider_tools]
         if member is spec and opened:
             names += [definition.name for definition in opened.definitions]
         elif member.config is spec.config:
@@ -96,8 +99,15 @@ def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) ->
                 return  # Its tools are not known until it goes on duty.
             names += [tool.name for tool in member.tools]
     choices = [*dict.fromkeys(names), "required", "none"] if names else ["none"]
-    if choice not in choices:
-        raise ValueError(f"tool_choice is {choice!r}. With these tools it can be: {', '.join(choices)}.")
+    if choice in choices:
+        return
+    if run_by_provider and choice in ("required", *run_by_provider):
+        name = run_by_provider[0] if choice == "required" else choice
+        raise ValueError(
+            f"tool_choice is {choice!r}, but a tool that the provider runs, such as {name}, cannot be forced. "
+            "Ask for it in the instructions."
+        )
+    raise ValueError(f"tool_choice is {choice!r}. With these tools it can be: {', '.join(choices)}.")
 
 
 async def is_enabled(tool: Callee, make_context: Callable[[], RunContext[Any]]) -> bool:
