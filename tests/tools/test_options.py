@@ -5,7 +5,7 @@ import functools
 import pytest
 from pydantic import BaseModel
 
-from spanwise import Agent, AgentConfig, AgentError, Tool, ToolDef, tool, web_search
+from spanwise import Agent, AgentConfig, AgentError, Tool, ToolDef, tool, web_search, with_trace
 from spanwise.testing import ScriptedModel, call
 from tests.tools.calling import Echoes, pauses, use
 
@@ -127,3 +127,15 @@ async def test_a_rule_that_is_set_later_is_the_one_in_force():
 def test_a_providers_tool_cannot_be_forced(choice):
     with pytest.raises(ValueError, match="a tool that the provider runs, such as web_search, cannot be forced"):
         Agent(ScriptedModel(), tools=[web_search()], config=AgentConfig(tool_choice=choice))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda one: functools.partial(one, shop="eu"), functools.cache, with_trace("refund"), tool(name="other")]
+)
+def test_a_tool_that_is_wrapped_again_is_refused_for_that_reason(wrap):
+    @tool(needs_approval=True)
+    def refund(order: str, shop: str = "main"):
+        return "Refunded."
+
+    with pytest.raises(TypeError, match=r"refund is a tool already.*apply @tool last"):
+        Agent(ScriptedModel(), tools=[wrap(refund)])

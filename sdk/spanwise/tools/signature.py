@@ -24,7 +24,7 @@ class Signature:
     """The parameters of a tool's function or of an approval rule. `owner` names it in errors."""
 
     def __init__(self, function: Callable[..., Any], owner: str) -> None:
-        layers = list(_layers(function))
+        layers = list(layers_of(function))
         if any(inspect.isgeneratorfunction(one) or inspect.isasyncgenfunction(one) for one in layers[:2]):
             raise TypeError(f"{owner} is a generator. It must return its result.")
         self.owner = owner
@@ -111,17 +111,17 @@ def _as_instance_of(wanted: type, context: RunContext[Any]) -> Any:
     return view
 
 
-def _layers(function: Any) -> Iterator[Any]:
+def layers_of(function: Any) -> Iterator[Any]:
     """A callable and all that it wraps, down to the function or class in which the parameters are written."""
     yield function
     if isinstance(function, partial):
-        yield from _layers(function.func)
+        yield from layers_of(function.func)
     elif inspect.ismethod(function):
-        yield from _layers(function.__func__)
+        yield from layers_of(function.__func__)
     elif hasattr(function, "__wrapped__"):
-        yield from _layers(function.__wrapped__)
+        yield from layers_of(function.__wrapped__)
     elif not inspect.isclass(function) and inspect.isfunction(type(function).__call__):
-        yield from _layers(type(function).__call__)
+        yield from layers_of(type(function).__call__)
 
 
 def _namespace(function: Any) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def name_of(function: Callable[..., Any]) -> str | None:
 
 
 def docstring_of(function: Callable[..., Any]) -> str:
-    for layer in _layers(function):
+    for layer in layers_of(function):
         # A partial inherits the docstring of the class `partial`.
         if (not isinstance(layer, partial) or "__doc__" in vars(layer)) and (text := inspect.getdoc(layer)):
             return text

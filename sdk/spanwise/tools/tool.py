@@ -11,7 +11,7 @@ from spanwise.tools.approval import ArgumentRule
 from spanwise.tools.callee import Callee
 from spanwise.tools.context import RunContext
 from spanwise.tools.options import check_enabled, check_flag_or_function, check_timeout, require
-from spanwise.tools.signature import Signature, docstring_of, name_of
+from spanwise.tools.signature import Signature, docstring_of, layers_of, name_of
 from spanwise.tools.typed import ContextFirst, ContextSecond, Enabled, Needs, Parameters, Returned
 
 NeedsApproval = bool | Callable[..., Any]
@@ -51,6 +51,12 @@ class Tool(Callee[Needs], Generic[Needs, Parameters, Returned]):
         enabled: Enabled = True,
     ) -> None:
         require(callable(execute), "Tool", "execute", "a function", execute)
+        for layer in layers_of(execute):
+            if isinstance(layer, Tool):
+                raise TypeError(
+                    f"{layer.name} is a tool already, and wrapping it would drop its options, such as needs_approval. "
+                    "Wrap the plain function, and apply @tool last, above any other decorator."
+                )
         name = name_of(execute) if name is None else name
         if name is None:
             raise TypeError("This function has no name. Wrap it: tool(name=...)(function).")
