@@ -5,8 +5,8 @@ import functools
 import pytest
 from pydantic import BaseModel
 
-from spanwise import AgentError, Tool, ToolDef, tool
-from spanwise.testing import call
+from spanwise import Agent, AgentConfig, AgentError, Tool, ToolDef, tool, web_search, with_trace
+from spanwise.testing import ScriptedModel, call
 from tests.tools.calling import Echoes, pauses, use
 
 ECHO = ToolDef("echo", "", {"type": "object", "properties": {}})
@@ -121,3 +121,21 @@ async def test_a_rule_that_is_set_later_is_the_one_in_force():
     guarded = tool(needs_approval=lambda reason: reason == "fraud")(refund)
     guarded.needs_approval = lambda amount: amount > 100
     assert await pauses([guarded], call("refund", amount=101))
+
+
+@pytest.mark.parametrize("choice", ["required", "web_search"])
+def test_a_providers_tool_cannot_be_forced(choice):
+    with pytest.raises(ValueError, match="a tool that the provider runs, such as web_search, cannot be forced"):
+        Agent(ScriptedModel(), tools=[web_search()], config=AgentConfig(tool_choice=choice))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda one: functools.partial(one, shop="eu"), functools.cache, with_trace("refund"), tool(name="other")]
+)
+def test_a_tool_that_is_wrapped_again_is_refused_for_that_reason(wrap):
+    @tool(needs_approval=True)
+    def refund(order: str, shop: str = "main"):
+        return "Refunded."
+
+    with pytest.raises(TypeError, match=r"refund is a tool already.*apply @tool last"):
+        Agent(ScriptedModel(), tools=[wrap(refund)])

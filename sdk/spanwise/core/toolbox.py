@@ -9,7 +9,7 @@ import msgspec
 
 from spanwise.core.spec import Spec
 from spanwise.errors import AgentError
-from spanwise.items import ToolDef
+from spanwise.items import ToolDef, wire_name
 from spanwise.threads import resolved
 from spanwise.tools import RunContext
 from spanwise.tools.callee import Callee, index_tools
@@ -34,15 +34,23 @@ class Toolbox:
     async def open(cls, spec: Spec, context: RunContext[Any], toolsets: AsyncExitStack) -> "Toolbox":
         """With the tools that the spec's toolsets list now. They stay open until `toolsets` is closed."""
         listed: list[Callee] = []
+        taken = _own_names(spec)
         for given in spec.toolsets:
             try:
                 toolset = await for_run(given, context)
                 await toolsets.enter_async_context(held_open(toolset))
-                listed += [ToolsetTool(toolset, definition) for definition in await toolset.list_tools()]
+                tools = [ToolsetTool(toolset, definition) for definition in await toolset.list_tools()]
             except ImportError:
                 raise
             except Exception as error:
                 raise AgentError(f"Could not list the tools of {given!r}. Check its server. {error!r}") from error
+            # A server can add a name at any time, which must neither fail every run nor replace another tool.
+            for tool in tools:
+                if (name := wire_name(tool.name)) in taken:
+                    logger.warning("%r is left out of %r: another tool has its name. Use a prefix.", tool.name, given)
+                else:
+                    taken.add(name)
+                    listed.append(tool)
         return cls(spec, listed)
 
     async def enabled(self, make_context: Callable[[], RunContext[Any]]) -> list[ToolDef]:
@@ -63,6 +71,15 @@ class Toolbox:
         return [own[tool.name] if own.get(tool.name) == tool else tool for tool in edited]
 
 
+def _own_names(spec: Spec) -> set[str]:
+    """The names, as a model sees them, that no toolset can have."""
+    names = [tool.name for tool in spec.tools if not tool.is_from_client]
+    names += [tool.name for tool in spec.provider_tools]
+    if spec.output_tool:
+        names.append(spec.output_tool.name)
+    return set(map(wire_name, names))
+
+
 def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) -> None:
     """Raise ValueError if the tool_choice of `spec`, a member of the team of `first`, is known not to fit its tools.
 
@@ -72,7 +89,10 @@ def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) ->
     if choice is None:
         return
     names: list[str] = []
+    run_by_provider: list[str] = []
     for member in (first, *first.team.values()):
+        if member.config is spec.config:
+            run_by_provider += [tool.name for tool in member.provider_tools]
         if member is spec and opened:
             names += [definition.name for definition in opened.definitions]
         elif member.config is spec.config:
@@ -80,8 +100,15 @@ def check_tool_choice(spec: Spec, first: Spec, opened: Toolbox | None = None) ->
                 return  # Its tools are not known until it goes on duty.
             names += [tool.name for tool in member.tools]
     choices = [*dict.fromkeys(names), "required", "none"] if names else ["none"]
-    if choice not in choices:
-        raise ValueError(f"tool_choice is {choice!r}. With these tools it can be: {', '.join(choices)}.")
+    if choice in choices:
+        return
+    if run_by_provider and choice in ("required", *run_by_provider):
+        name = run_by_provider[0] if choice == "required" else choice
+        raise ValueError(
+            f"tool_choice is {choice!r}, but a tool that the provider runs, such as {name}, cannot be forced. "
+            "Ask for it in the instructions."
+        )
+    raise ValueError(f"tool_choice is {choice!r}. With these tools it can be: {', '.join(choices)}.")
 
 
 async def is_enabled(spec: Spec, tool: Callee, make_context: Callable[[], RunContext[Any]]) -> bool:
