@@ -1,13 +1,13 @@
-"""What surrounds the loop: a run's span and scope, how it takes in its input, and how it ends."""
+"""What surrounds the loop: a run's span and scope, what comes before its first turn, and how it ends."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 from spanwise.core import answers
 from spanwise.core.answers import Answer
+from spanwise.core.intake import Intake, through
 from spanwise.core.loop import take_turns
 from spanwise.core.middleware import Context
 from spanwise.core.model_calls import prepare_models
@@ -17,8 +17,8 @@ from spanwise.core.run import Run, Scope, current_scope
 from spanwise.core.state import Ending
 from spanwise.core.team import start_duty
 from spanwise.core.tool_calls import close_unfinished
-from spanwise.errors import AgentError, ApprovalError, NestingError
-from spanwise.items import Item, ToolUse, trailing_inputs
+from spanwise.errors import AgentError, NestingError
+from spanwise.items import Item
 from spanwise.tracing.run_spans import AgentSpan
 
 _Result = TypeVar("_Result")
@@ -64,12 +64,7 @@ def _own_scope(run: Run) -> Iterator[None]:
 class _Lifecycle:
     def __init__(self, run: Run) -> None:
         self._run = run
-        # Nothing is stored or announced for a run that fails before it has begun.
-        self._begun = False
-        # The item_ids that were there before this run did anything. None until its input is known.
-        self._earlier_ids: set[str] | None = None
-        # The item_ids of the new message that the caller gave, if any.
-        self._message_ids: set[str] = set()
+        self._intake = Intake(run)
         self._failure: BaseException | None = None
 
     async def _keeping_failure(self, step: Awaitable[_Result]) -> _Result | None:
@@ -85,7 +80,7 @@ class _Lifecycle:
         """Every after_agent hook is called, whatever has failed before it, since it may have a lock to release."""
         run = self._run
         answer = await self._keeping_failure(self._run_to_answer())
-        rows = await self._record_ending(answer) if self._begun else run.record.rows(run.key)
+        rows = await self._record_ending(answer) if self._intake.has_begun else run.record.rows(run.key)
         if answer is None or self._failure:
             answer = Answer(Ending("error" if isinstance(self._failure, Exception) else "cancelled"))
         result = self._result(answer, rows)
@@ -111,7 +106,7 @@ class _Lifecycle:
             raise NestingError(f"Agents are nested more than {MAX_DEPTH} deep. Check whether {spec.name} calls itself.")
         await run.hooks.call("before_agent")
         if run.key is None:
-            self._take_in_rows()
+            self._intake.check_rows()
         if (ending := run.progress.ending) and not run.options.approvals:
             run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
             return answers.stored_answer(run.first_spec.member(run.progress.agent), ending)
@@ -119,63 +114,11 @@ class _Lifecycle:
             await prepare_models(run, reachable, reachable.models)
         try:
             await start_duty(run)
-            self._begin()
+            self._intake.begin()
             await run.commit()
             return await take_turns(run)
         finally:
             await run.close_toolsets()
-
-    def _take_in_rows(self) -> None:
-        """Check the input, now that hooks have added any stored history to it, and start the record."""
-        run, record = self._run, self._run.record
-        if record.run_id is not None and record.stored is None:
-            raise ValueError("run_id needs somewhere to keep the run: a conversation_id, and Conversation middleware.")
-        if not run.history or (len(run.history) == 1 and not run.history[0].content.strip()):
-            raise ValueError("The input is empty. Give a message, or a history to go on from.")
-        record.begin([partial(run.hooks.call_one, store, "on_commit") for store in run.hooks.table["on_commit"]])
-        waiting_ids = {call.tool_use_id for call in record.waiting(None)}
-        if stray := run.options.approvals.keys() - waiting_ids:
-            raise ApprovalError(f"No call with the id {min(stray)!r} waits for a decision. It may be decided already.")
-
-    def _begin(self) -> None:
-        run, history, progress = self._run, self._run.history, self._run.progress
-        # Reserve the call ids that are in use. The outermost run reserves its sub-agents' too, or one of them could
-        # take an id of another that has not been resumed yet.
-        for recorded in [history] if run.key else run.record.histories.values():
-            for call in recorded:
-                if isinstance(call, ToolUse):
-                    run.nest.taken_ids.setdefault(call.tool_use_id, 1)
-        if progress.began_after is None:
-            self._begin_anew()
-        else:
-            # An earlier attempt began this run.
-            run.span.link_to(progress.trace_id, progress.span_id)
-            run.span.record_input(history.visible(), [])
-        progress.ending, progress.trace_id, progress.span_id = None, run.span.trace_id, run.span.span_id
-        run.subscribe()
-        self._begun = True
-
-    def _begin_anew(self) -> None:
-        run, history, progress = self._run, self._run.history, self._run.progress
-        last_message = trailing_inputs(history)
-        # Part of it may not be new: a run that was stopped leaves its message in the store.
-        stored_ids = {item.item_id for item in run.record.stored or ()} if run.key is None else ()
-        new_count = sum(item.item_id not in stored_ids for item in last_message)
-        visible = history.visible()
-        earlier_count = len(visible) - new_count
-        new_message = run.span.record_input(visible[:earlier_count], visible[earlier_count:])
-        if new_message:
-            # These copies have the ids of their spans.
-            history.renew_last(new_message)
-        run.announce(new_message)
-        self._message_ids = {item.item_id for item in new_message}
-        # With no new message and no call to settle, the run answers the message that a stopped run left.
-        to_answer = new_message if new_message or history.open_calls else last_message
-        progress.unanswered = tuple(item.item_id for item in to_answer)
-        progress.began_after = history[-1].item_id
-        if history.open_calls and run.key is None:
-            progress.inherited = run.record.left_in_progress()
-        self._earlier_ids = {item.item_id for item in history}
 
     async def _record_ending(self, answer: Answer | None) -> list[Item]:
         """Close what must not stay open, and make the last commit. Returns the rows for the result."""
@@ -190,21 +133,19 @@ class _Lifecycle:
         if run.hooks.any:
             await self._keeping_failure(run.tell_hooks())
         rows = run.record.rows(run.key)
-        if isinstance(self._failure, Exception) and progress.unanswered and self._message_ids:
-            # No model answered the message, so take it out of the store: the caller will send it again, or another
-            # one. `rows` still has it, for the error's history.
-            history.rewrite([item for item in history if item.item_id not in self._message_ids], "loop")
-            progress.unanswered, progress.began_after = (), None
+        if isinstance(self._failure, Exception):
+            # `rows` still has the message, for the error's history.
+            self._intake.take_back_message()
         if run.record.is_saved:
             await self._keeping_failure(run.record.commit() if run.key else run.record.commit_last())
         return rows
 
     def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:
         run, progress = self._run, self._run.progress
-        is_stored_result = not self._begun and self._failure is None
+        is_stored_result = not self._intake.has_begun and self._failure is None
         if is_stored_result and run.history[-1].item_id != progress.last_item:
             # The conversation has gone on since.
-            rows = _through(rows, progress.last_item) or rows
+            rows = through(rows, progress.last_item) or rows
         return RunResult(
             output=answer.output,
             output_text=answer.ending.text,
@@ -215,21 +156,5 @@ class _Lifecycle:
             trace_id=progress.trace_id if is_stored_result else run.span.trace_id,
             pending=pending_calls(rows) if answer.ending.reason == "approval" else [],
             history=rows,
-            new_items=self._new_items(rows),
+            new_items=self._intake.new_items(rows),
         )
-
-    def _new_items(self, rows: list[Item]) -> list[Item]:
-        earlier_ids = self._earlier_ids
-        if earlier_ids is None:
-            began_after = self._run.progress.began_after
-            if began_after is None:
-                return []  # The run never began.
-            # An earlier attempt began it.
-            earlier_ids = {row.item_id for row in _through(rows, began_after)}
-        return [row for row in rows if row.item_id not in earlier_ids]
-
-
-def _through(rows: list[Item], item_id: str | None) -> list[Item]:
-    """The rows up to and including this item. None of them, if a hook has removed it."""
-    end = next((position + 1 for position, row in enumerate(rows) if row.item_id == item_id), 0)
-    return rows[:end]

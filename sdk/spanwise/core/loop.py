@@ -16,24 +16,28 @@ from spanwise.models import ModelResponse
 
 async def take_turns(run: Run) -> Answer:
     """Go on from wherever the record stands. Each step is committed before the next begins."""
-    progress = run.progress
-    answer = None
-    if run.history.open_calls and progress.unanswered:
-        # A new message follows open calls. Carry out any decisions, and then let the model answer it.
-        await settle_calls(run, same_run=run.record.same_run)
-        await follow_handoff(run)
-    elif run.history.open_calls or progress.step == "response":
-        # An earlier run or attempt got a response, and stopped before it had finished acting on it.
-        progress.step = "response"
-        progress.made_calls |= bool(run.history.open_calls)
-        answer = await _act_on_response(run, same_run=run.record.same_run)
+    has_unfinished_turn = run.history.open_calls or run.progress.step == "response"
+    answer = await _finish_earlier_turn(run) if has_unfinished_turn else None
     while answer is None:
-        if progress.step != "model":
+        if run.progress.step != "model":
             _begin_turn(run)
         await run.events.wait_for_consumers()
         await _record_response(run, await ask_model(run))
         answer = await _act_on_response(run, same_run=True)
     return answer
+
+
+async def _finish_earlier_turn(run: Run) -> Answer | None:
+    """An earlier run or attempt got a response, and stopped before it had finished acting on it."""
+    progress, has_open_calls = run.progress, bool(run.history.open_calls)
+    if has_open_calls and progress.unanswered:
+        # A new message has come since. Carry out any decisions, and then let the model answer it.
+        await settle_calls(run, same_run=run.record.same_run)
+        await follow_handoff(run)
+        return None
+    progress.step = "response"
+    progress.made_calls |= has_open_calls
+    return await _act_on_response(run, same_run=run.record.same_run)
 
 
 def _begin_turn(run: Run) -> None:

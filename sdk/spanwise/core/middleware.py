@@ -70,6 +70,7 @@ class Context:
     def owner(self) -> str | None:
         """Whose run this is: a user's id, "" for an anonymous caller of the service, or None for the application.
 
+        It is None too when the owner cannot be known, as in a thread pool of a process that is serving.
         `Conversation` sets it from the stored conversation. Tools and sub-agents inherit it.
         """
         return self._run.nest.owner

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from spanwise.core import calls
@@ -12,6 +12,7 @@ from spanwise.core.invocation import CallFailure, Invocation, closing_result, fa
 from spanwise.core.output import output_json
 from spanwise.core.run import Run
 from spanwise.core.toolbox import is_enabled
+from spanwise.core.turn import Turn
 from spanwise.errors import AgentError, ApprovalError, ToolError
 from spanwise.items import CallStatus, Item, ToolResultText, ToolUse, WaitsFor, encodable
 from spanwise.threads import uninterrupted
@@ -26,7 +27,7 @@ async def settle_calls(run: Run, *, same_run: bool) -> dict[str, ToolResult]:
     run.history.repair_edits()
     if not run.history.open_calls:
         return {}
-    turn = _Turn(run, same_run)
+    turn = Turn(run, same_run)
     work = [_OpenCall(run, call, turn) for call in run.history.open_calls.values()]
     await run.events.wait_for_consumers()
     # Even one call has its own task, so that a tool which swallows a cancel cannot swallow the run's.
@@ -66,38 +67,10 @@ class _Refused(Exception):
     """A decision cannot be carried out, so its call stays as it is."""
 
 
-class _Turn:
-    """What the calls of one turn share."""
-
-    def __init__(self, run: Run, same_run: bool) -> None:
-        self.same_run = same_run
-        self.inherited = frozenset(run.record.progress[None].inherited)
-        config = run.spec.config
-        limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
-        self.slots = nullcontext() if limit is None else asyncio.Semaphore(limit)
-        self.handed_to = run.history.last_handoff()
-        # Set by the calls themselves, which wakes the run one pass of the event loop sooner than `asyncio.wait`.
-        self.is_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._unsettled = len(run.history.open_calls)
-
-    def call_ended(self, *, raised: bool) -> None:
-        """The turn is over when its last call has ended, or its first has raised."""
-        self._unsettled -= 1
-        if (raised or not self._unsettled) and not self.is_over.done():
-            self.is_over.set_result(None)
-
-    def hand_off(self, agent: str) -> str | CallFailure:
-        """The first handoff of a turn stands."""
-        self.handed_to = self.handed_to or agent
-        if self.handed_to != agent:
-            return CallFailure("refused", f"The conversation has been transferred to {self.handed_to} already.")
-        return f"Transferred to {agent}."
-
-
 class _OpenCall:
     """Takes one call from its recorded status to a result, or to waiting."""
 
-    def __init__(self, run: Run, call: ToolUse, turn: _Turn) -> None:
+    def __init__(self, run: Run, call: ToolUse, turn: Turn) -> None:
         self._run, self._call, self._turn = run, call, turn
         self.id = call.tool_use_id
         self._tool = run.toolbox.by_name.get(call.name)
@@ -191,10 +164,8 @@ class _OpenCall:
 
     def _needs_tool_for_decision(self) -> bool:
         """Whether a decision would run this call's tool, or go to its sub-agent. A denial needs neither."""
-        approvals = self._run.options.approvals
-        below = [
-            approvals[call.tool_use_id] for call in self._run.record.waiting(self.id) if call.tool_use_id in approvals
-        ]
+        waiting_ids = {call.tool_use_id for call in self._run.record.waiting(self.id)}
+        below = [given for call_id, given in self._run.options.approvals.items() if call_id in waiting_ids]
         return isinstance(self._decision, Approve) or not all(isinstance(to_decision(one), Deny) for one in below)
 
     def _require_tool(self) -> Callee:
