@@ -77,7 +77,7 @@ async def test_a_runs_option_of_the_wrong_type_is_an_error(option):
 
 
 async def test_an_error_names_only_the_tools_that_were_shown():
-    hide = hook("before_model", lambda ctx, messages, tools: tools.pop())
+    hide = hook("before_model", lambda ctx, messages, tools: tools.remove(tools[-1]))
     tools = [echo, tool(name="wipe_database")(echo)]
     result = await Agent(ScriptedModel([call("nope"), "Done."]), tools=tools, middleware=[hide]).run("Go.")
     assert results(result.history) == ["There is no tool named 'nope'. The tools are: echo."]
@@ -232,6 +232,7 @@ async def test_only_what_the_model_can_see_is_traced(spans, capture):
         ('{"names": [], "limit": "inf", "target": "test"}', {"names": [], "limit": math.inf, "target": "test"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Default value")
 async def test_hooks_see_the_arguments_that_the_tool_gets(given, actual):
     seen = []
 

@@ -113,7 +113,11 @@ async def test_a_hook_cannot_retry_for_ever_or_escape_the_budget():
     with pytest.raises(ModelError) as raised:
         await agent.run("Go.")
     assert len(raised.value.attempts) == 4
-    agent = Agent(ScriptedModel(["Aside."]), middleware=[hook("before_agent", lambda ctx: ctx.generate("Hm?"))])
+
+    async def ask_aside(ctx):
+        await ctx.generate("Hm?")
+
+    agent = Agent(ScriptedModel(["Aside."]), middleware=[hook("before_agent", ask_aside)])
     with pytest.raises(BudgetError):
         await agent.run("Go.", budget=Budget(model_calls=1))
 

@@ -165,14 +165,18 @@ async def test_going_on_checks_an_answer_that_was_left_unchecked(serve, path):
 
 async def test_going_on_never_takes_a_rejected_answer_for_the_answer(serve):
     def check(ctx, answer):
-        raise ToolError("No.")
+        if answer == "Free.":
+            raise ToolError("No.")
 
-    agent = Agent(ScriptedModel(["Free."]), validate=check, retry_strategy=RetryStrategy(output_repairs=0))
+    agent = Agent(
+        ScriptedModel(["Free.", "Two euros."]), validate=check, retry_strategy=RetryStrategy(output_repairs=0)
+    )
     client = await serve(create_app(agent))
     thread = problem(await client.post("/v1/chat", json={"message": "Price?"}), 502, "invalid_output")[
         "conversation_id"
     ]
-    problem(await client.post("/v1/chat", json={"conversation_id": thread}), 502, "invalid_output")
+    assert "Free." not in (await client.get(f"/v1/conversations/{thread}")).text
+    assert (await client.post("/v1/chat", json={"conversation_id": thread})).json()["answer"] == "Two euros."
     assert "Free." not in (await client.get(f"/v1/conversations/{thread}")).text
 
 
