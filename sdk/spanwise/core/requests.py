@@ -45,6 +45,7 @@ async def build_request(run: Run, without: Mapping[str, str]) -> ModelRequest:
         tool_choice=_tool_choice(run, tools) if config.tool_choice else None,
         parallel_tool_calls=config.parallel_tool_calls,
         provider_tools=spec.provider_tools if allows_tools else (),
+        is_watched=bool(run.events.channels),
     )
     toolbox.shown = request.all_tools
     return request

@@ -80,16 +80,21 @@ class DirectModel(ProviderModel):
             body = await encoder.body(plan.envelope)
             headers = self._headers(key, address, [*plan.betas, *encoder.betas(body)])
             decoder = encoder.decoder_class(encoder.origin())
+            decoder.joins_deltas = not request.is_watched
             if plan.sent_settings:
                 yield plan.sent_settings
-            reads = transport.post_for_events(plan.url, plan.proxy, headers, _json(body), decoder.has_ended)
-            async with aclosing(reads):
-                async for events in reads:
+            reader = await transport.post(plan.url, plan.proxy, headers, _json(body))
+            try:
+                while not (decoder.ended or reader.at_end):
+                    events = await reader.read()
                     try:
                         decoder.feed(events)
                     finally:
                         for delta in decoder.take():
                             yield delta
+                await reader.drain()
+            finally:
+                reader.close()
             decoder.close_part()
             for delta in decoder.take():
                 yield delta

@@ -31,6 +31,8 @@ class ModelRequest:
     parallel_tool_calls: bool | None = None
     # Given only to a model whose `runs_provider_tools` is true. It raises "unsupported_tool" for those that it lacks.
     provider_tools: Sequence[ProviderTool] = ()
+    # False when no stream shows the answer. A model may then join the deltas that arrive together.
+    is_watched: bool = field(default=True, repr=False, compare=False)
 
     @property
     def all_tools(self) -> Sequence[ToolDef]:

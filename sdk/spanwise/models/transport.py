@@ -1,8 +1,9 @@
-"""Posts a request and yields its server-sent events, over one connection pool for each event loop."""
+"""Posts a request and reads its server-sent events, over one connection pool for each event loop."""
 
 import asyncio
 import importlib
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -49,49 +50,65 @@ def proxy_for(url: str) -> str | None:
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
-async def post_for_events(
-    url: str, proxy: str | None, headers: Mapping[str, str], body: bytes, is_finished: Callable[[], bool]
-) -> AsyncGenerator[list[bytes], None]:
-    """Yield the `data` of the events that each read completes, until the body ends or `is_finished()`."""
-    import aiohttp
-
+async def post(url: str, proxy: str | None, headers: Mapping[str, str], body: bytes) -> "EventReader":
+    """Raises ModelFailure unless the server answers 200. The caller must close the reader."""
     client = await _sessions.get()
     try:
         # A redirect could carry the key to another host.
-        async with client.post(url, data=body, headers=headers, proxy=proxy, allow_redirects=False) as response:
-            if response.status != 200:
-                raise await _failure(response)
-            parser = EventParser()
-            while data := await response.content.readany():
-                if events := parser.feed(data):
-                    yield events
-                    if is_finished():
-                        await _release(response)
-                        return
-            yield parser.finish()
-    except TimeoutError:
-        raise ModelFailure("timeout", f"No connection within {_CONNECT_TIMEOUT} s.") from None
-    except aiohttp.ClientResponseError as error:
+        response = await client.post(url, data=body, headers=headers, proxy=proxy, allow_redirects=False)
+        if response.status != 200:
+            async with response:
+                raise await _refusal(response)
+    except _connection_errors() as error:
+        raise _connection_failure(error) from None
+    return EventReader(response)
+
+
+class EventReader:
+    def __init__(self, response: "aiohttp.ClientResponse") -> None:
+        self._response, self._parser = response, EventParser()
+        self.at_end = False
+
+    async def read(self) -> list[bytes]:
+        """The `data` of the events that the next read completes. There may be none."""
+        try:
+            data = await self._response.content.readany()
+        except _connection_errors() as error:
+            raise _connection_failure(error) from None
+        self.at_end = not data
+        return self._parser.feed(data) if data else self._parser.finish()
+
+    async def drain(self) -> None:
+        """Once the answer is whole, wait a moment for the body to end, so that the connection can be used again."""
+        if not self._response.content.is_eof():
+            with suppress(*_connection_errors()):
+                async with asyncio.timeout(0.2):
+                    await self._response.content.wait_eof()
+
+    def close(self) -> None:
+        """The connection goes back to the pool if its body has ended, and is closed if not."""
+        self._response.release()
+
+
+def _connection_errors() -> tuple[type[Exception], ...]:
+    import aiohttp
+
+    return aiohttp.ClientError, OSError
+
+
+def _connection_failure(error: Exception) -> ModelFailure:
+    import aiohttp
+
+    if isinstance(error, TimeoutError):
+        return ModelFailure("timeout", f"No connection within {_CONNECT_TIMEOUT} s.")
+    if isinstance(error, aiohttp.ClientResponseError):
         # Its text would include the proxy's address, and any password in that.
-        raise ModelFailure("network", f"{type(error).__name__}: {error.status} {error.message}") from None
-    except (aiohttp.ClientError, OSError) as error:
-        raise ModelFailure("network", f"{type(error).__name__}: {error}") from None
+        return ModelFailure("network", f"{type(error).__name__}: {error.status} {error.message}")
+    return ModelFailure("network", f"{type(error).__name__}: {error}")
 
 
-async def _failure(response: "aiohttp.ClientResponse") -> ModelFailure:
+async def _refusal(response: "aiohttp.ClientResponse") -> ModelFailure:
     body = b""
     while len(body) < 100_000 and (data := await response.content.readany()):
         body += data
     return classify(response.status, body.decode(errors="replace") or str(response.reason), response.headers)
-
-
-async def _release(response: "aiohttp.ClientResponse") -> None:
-    """Wait a moment for the end of the body, so that the connection can be used again. The answer is whole."""
-    import aiohttp
-
-    if not response.content.is_eof():
-        try:
-            async with asyncio.timeout(0.2):
-                await response.content.wait_eof()
-        except (TimeoutError, aiohttp.ClientError):
-            response.close()

@@ -75,6 +75,9 @@ class Decoder(ABC):
         self._open: Part | None = None
         self.parts: list[Part] = []
         self.events: list[Streamed] = []
+        # Whether the next text may be added to the last of `events`, which costs less than an event of its own.
+        self.joins_deltas = False
+        self._last_delta: Delta | None = None
         self.usage = UNREPORTED
         self._audio_tokens = 0
         # How many web searches the provider bills for.
@@ -100,7 +103,8 @@ class Decoder(ABC):
         decode, read = self._decode, self.read
         try:
             for data in received:
-                if self.ended:
+                if self.ended or data == DONE:
+                    self.ended = True
                     return
                 try:
                     event = decode(data)
@@ -119,9 +123,6 @@ class Decoder(ABC):
         """The deltas and tool starts since it was last called."""
         events, self.events = self.events, []
         return events
-
-    def has_ended(self) -> bool:
-        return self.ended
 
     def text(self, text: str) -> None:
         if self._think_tags is None:
@@ -147,9 +148,14 @@ class Decoder(ABC):
             self.parts.append(part)
         if part.half or not text.isascii():
             text = _whole_characters(part, text)
-        if text:
-            self.events.append(delta_class(text, not part.pieces))
-            part.pieces.append(text)
+            if not text:
+                return
+        if self.joins_deltas and part.pieces and self.events and self.events[-1] is self._last_delta:
+            self._last_delta.delta += text
+        else:
+            self._last_delta = delta_class(text, not part.pieces)
+            self.events.append(self._last_delta)
+        part.pieces.append(text)
 
     def close_part(self) -> Part | None:
         """End the open text or reasoning, and return it. Any more begins a new item."""
