@@ -3,8 +3,9 @@
 import copy
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
 
 from spanwise.agent.blocking import run_blocking
 from spanwise.agent.handoffs import HandoffTool

@@ -37,7 +37,7 @@ _NO_OPTIONS = Options()
 
 
 def read_input(input: Input) -> list[Item]:
-    if not isinstance(input, Sequence) or isinstance(input, bytes):
+    if not isinstance(input, (str, Sequence)) or isinstance(input, bytes):
         raise TypeError(f"The input must be a string or a list of items, not {type(input).__name__}.")
     return [InputText(input)] if isinstance(input, str) else to_items(input)
 

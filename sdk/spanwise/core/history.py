@@ -50,13 +50,13 @@ class History(MutableSequence[Item]):
         removed = self._items[at : at + count]
         for item in removed:
             self._item_ids.discard(item.item_id)
-        added = [self._index(item) for item in items]
+        added = list(map(self._index, items))
         self._items[at : at + count] = added
         if count and not _is_same_call(removed, added) and any(isinstance(item, ToolUse) for item in removed):
             # Calls were removed or rearranged, so find the open ones again.
             still_open = (item for item in self._items if isinstance(item, ToolUse) and item.call_status != "done")
             self.open_calls = {call.tool_use_id: call for call in still_open}
-        if self._visible_from is not None and at <= self._visible_from:
+        if self._visible_from and at <= self._visible_from:
             self._visible_from = None
         if self.subscribers:
             change = Change(at, removed, added, author)

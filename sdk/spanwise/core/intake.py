@@ -25,8 +25,8 @@ class Intake:
         if not run.history or (len(run.history) == 1 and not run.history[0].content.strip()):
             raise ValueError("The input is empty. Give a message, or a history to go on from.")
         record.begin([partial(run.hooks.call_one, store, "on_commit") for store in run.hooks.table["on_commit"]])
-        waiting_ids = {call.tool_use_id for call in record.waiting(None)}
-        if stray := run.options.approvals.keys() - waiting_ids:
+        decided = run.options.approvals
+        if decided and (stray := decided.keys() - {call.tool_use_id for call in record.waiting(None)}):
             raise ApprovalError(f"No call with the id {min(stray)!r} waits for a decision. It may be decided already.")
 
     def begin(self) -> None:
@@ -50,11 +50,13 @@ class Intake:
 
     def _begin_anew(self) -> None:
         run, history, progress = self._run, self._run.history, self._run.progress
-        last_message = trailing_inputs(history)
-        # Part of it may not be new: a run that was stopped leaves its message in the store.
-        stored_ids = {item.item_id for item in run.record.stored or ()} if run.key is None else ()
-        new_count = sum(item.item_id not in stored_ids for item in last_message)
         visible = history.visible()
+        last_message = trailing_inputs(visible)
+        new_count = len(last_message)
+        if run.record.stored and run.key is None:
+            # Part of it may not be new: a run that was stopped leaves its message in the store.
+            stored_ids = {item.item_id for item in run.record.stored}
+            new_count = sum(item.item_id not in stored_ids for item in last_message)
         earlier_count = len(visible) - new_count
         new_message = run.span.record_input(visible[:earlier_count], visible[earlier_count:])
         if new_message:

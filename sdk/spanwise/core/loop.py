@@ -10,7 +10,7 @@ from spanwise.core.team import follow_handoff, signed
 from spanwise.core.tool_calls import close_unfinished, settle_calls
 from spanwise.errors import MaxTurnsError, NestingError
 from spanwise.item_ids import random_id
-from spanwise.items import Item, ToolUse
+from spanwise.items import Item, OutputItem, ToolUse
 from spanwise.models import ModelResponse
 
 
@@ -52,18 +52,8 @@ def _begin_turn(run: Run) -> None:
 
 async def _record_response(run: Run, response: ModelResponse) -> None:
     """Let hooks edit the response, and add it to the history with its calls as proposed."""
-    reserved_ids = {call.tool_use_id for call in response.items if isinstance(call, ToolUse)}
-    await run.hooks.call("after_model", response)
-
-    def proposed(call: ToolUse) -> ToolUse:
-        if call.tool_use_id in reserved_ids:
-            reserved_ids.remove(call.tool_use_id)
-        else:
-            # A hook added this call, or repeated an id.
-            call = call.replace(tool_use_id=unique_call_id(run, call.tool_use_id, call.name), item_id=random_id())
-        return calls.proposed(call)
-
-    items: list[Item] = [proposed(item) if isinstance(item, ToolUse) else item for item in response.items]
+    edited = await _edited_by_hooks(run, response) if run.hooks.table["after_model"] else response.items
+    items: list[Item] = [calls.proposed(item) if isinstance(item, ToolUse) else item for item in edited]
     if run.history.has_handoff:
         items = signed(items, run.spec.name)
     run.history.repair_edits()
@@ -79,6 +69,20 @@ async def _record_response(run: Run, response: ModelResponse) -> None:
     progress.unanswered, progress.refusals = (), 0
     for meter in run.nest.meters:
         meter.note_response(response.usage)
+
+
+async def _edited_by_hooks(run: Run, response: ModelResponse) -> list[OutputItem]:
+    """The response's items after the after_model hooks. A call that one adds or repeats gets an id of its own."""
+    reserved_ids = {call.tool_use_id for call in response.items if isinstance(call, ToolUse)}
+    await run.hooks.call("after_model", response)
+
+    def with_own_id(call: ToolUse) -> ToolUse:
+        if call.tool_use_id in reserved_ids:
+            reserved_ids.remove(call.tool_use_id)
+            return call
+        return call.replace(tool_use_id=unique_call_id(run, call.tool_use_id, call.name), item_id=random_id())
+
+    return [with_own_id(item) if isinstance(item, ToolUse) else item for item in response.items]
 
 
 async def _act_on_response(run: Run, *, same_run: bool) -> Answer | None:

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from spanwise.core.budget import Budget
 from spanwise.core.config import AgentConfig
 from spanwise.core.decisions import Approvals
@@ -33,8 +35,7 @@ class Options:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(Struct, frozen=True):
     """An agent as this run sees it, after any override for tests."""
 
     name: str
@@ -51,7 +52,7 @@ class Spec:
     config: AgentConfig
     deps_type: Any
     # By name, the agents to which the conversation can be handed, directly or not.
-    team: Mapping[str, "Spec"] = field(default_factory=dict)
+    team: Mapping[str, "Spec"] = {}
     # Those at any depth. Their keys and prices are checked when the run starts.
     sub_agents: Sequence["Spec"] = ()
     # The rest is for replay. These are applied to each model just before use, and to each call once it may run.
@@ -65,7 +66,7 @@ class Spec:
     state_of: Callable[[Model], ModelState] = state_of
     waits_between_retries: bool = True
     # Each override's own data for this run, which it looks up when another run nests in this one.
-    override_data: Mapping[object, Any] = field(default_factory=dict)
+    override_data: Mapping[object, Any] = {}
 
     def has_member(self, name: str) -> bool:
         return name == self.name or name in self.team

@@ -83,14 +83,17 @@ class _OpenCall:
         self.invocation = Invocation(run, call)
 
     async def settle(self) -> ToolResult | None:
+        raised = True
         try:
-            async with self._turn.slots:
-                result = await self._settle()
-        except BaseException:
-            self._turn.call_ended(raised=True)
-            raise
-        self._turn.call_ended(raised=False)
-        return result
+            result = await (self._settle_in_slot(self._turn.slots) if self._turn.slots else self._settle())
+            raised = False
+            return result
+        finally:
+            self._turn.call_ended(raised=raised)
+
+    async def _settle_in_slot(self, slots: asyncio.Semaphore) -> ToolResult | None:
+        async with slots:
+            return await self._settle()
 
     async def _settle(self) -> ToolResult | None:
         if self._tool and not await self._may_use(self._tool):

@@ -1,7 +1,6 @@
 """What the calls of one turn share: their slots, their one handoff, and the moment when all have ended."""
 
 import asyncio
-from contextlib import nullcontext
 
 from spanwise.core.invocation import CallFailure
 from spanwise.core.run import Run
@@ -13,7 +12,7 @@ class Turn:
         self.inherited = frozenset(run.record.progress[None].inherited)
         config = run.spec.config
         limit = 1 if config.parallel_tool_calls is False else config.max_parallel_tools
-        self.slots = nullcontext() if limit is None else asyncio.Semaphore(limit)
+        self.slots = None if limit is None else asyncio.Semaphore(limit)
         self.handed_to = run.history.last_handoff()
         # Set by the calls themselves, which wakes the run one pass of the event loop sooner than `asyncio.wait`.
         self.is_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -1,7 +1,8 @@
 """One budget for every run of an evaluation, its scorers' included."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from spanwise.agent import Budget, Context, Progress
 from spanwise.agent.override import Place, overriding

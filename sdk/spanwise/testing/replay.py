@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NoReturn, get_args
 
+from msgspec import structs
+
 from spanwise.agent.handoffs import HandoffTool
 from spanwise.agent.override import Place, overriding
 from spanwise.core.model_calls import label
@@ -69,7 +71,7 @@ class _Session:
     def apply(self, spec: Spec, place: Place) -> Spec:
         # An agent that takes over goes on with the same recorded run.
         player = place.first.override_data[self] if place.first else _Player(self, spec, place.scope)
-        spec = replace(
+        spec = structs.replace(
             spec,
             substitute_model=lambda model: _StandIn(player, model),
             on_settle=player.on_settle,
@@ -81,7 +83,7 @@ class _Session:
             return spec
         # Opening a real toolset would need its server.
         toolsets = [_RecordedToolset(player, spec, index, toolset) for index, toolset in enumerate(spec.toolsets)]
-        return replace(
+        return structs.replace(
             spec,
             substitute_tool=player.substitute_tool,
             substitute_enabled=player.substitute_enabled,
