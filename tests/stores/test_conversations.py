@@ -1,6 +1,7 @@
 """Conversations on every store, when the store loses data or a second writer comes."""
 
 import asyncio
+import socket
 import subprocess
 import sys
 import threading
@@ -8,10 +9,20 @@ import threading
 import aiohttp
 import pytest
 
-from spanwise import Agent, Conversation, ConversationBusyError, DiskStore, MemoryStore, PostgresStore, RedisStore, tool
+from spanwise import (
+    Agent,
+    Conversation,
+    ConversationBusyError,
+    DiskStore,
+    MemoryStore,
+    MiddlewareError,
+    PostgresStore,
+    RedisStore,
+    tool,
+)
 from spanwise.testing import ScriptedModel, call
 from tests.support.checks import results
-from tests.support.server import free_port
+from tests.support.server import eventually, free_port
 from tests.support.stores import OwnStore, redis_server
 
 KEY = "conversations/c.jsonl"
@@ -114,6 +125,79 @@ async def test_redis_faults_during_a_tool_lose_no_result(fault, tmp_path):
         assert (await agent.run("Hi", conversation_id="c")).output == "Fine."
         await conversations.delete("c")
         assert server.client.keys("*value*") == []
+
+
+# By Redis's code for the refusal: the commands that bring it about, and the one that ends it.
+REFUSALS = {
+    "OOM": (["CONFIG SET maxmemory 1"], "CONFIG SET maxmemory 0"),
+    "NOREPLICAS": (["CONFIG SET min-replicas-to-write 1"], "CONFIG SET min-replicas-to-write 0"),
+    "MASTERDOWN": (["CONFIG SET replica-serve-stale-data no", "REPLICAOF 127.0.0.1 {own_port}"], "REPLICAOF NO ONE"),
+    "BUSY": (["CONFIG SET lua-time-limit 1"], "SCRIPT KILL"),
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("code", REFUSALS)
+async def test_a_redis_that_refuses_for_a_while_loses_no_result(code, tmp_path):
+    causes, cure = REFUSALS[code]
+    with redis_server(tmp_path) as server, socket.create_connection(("127.0.0.1", server.port)) as other_client:
+
+        async def refuse():
+            for command in causes:
+                server.client.execute_command(*command.format(own_port=server.port).split())
+            if code == "BUSY":
+                other_client.sendall(b'EVAL "while true do end" 0\r\n')
+            refusing.set()
+
+        refusing = asyncio.Event()
+        agent, conversations = worker(RedisStore(server.url), refuse)
+        run = asyncio.create_task(agent.run("Work.", conversation_id="c"))
+        await refusing.wait()
+        # A write waits longer than a request for a lock does, so the run outlasts this one.
+        with pytest.raises(MiddlewareError, match=r"StoreUnavailableError.*(maxmemory|replicas|MASTER|BUSY)"):
+            await agent.run("Hi", conversation_id="other")
+        server.client.execute_command(*cure.split())
+        assert (await run).output == "Fine." and results(await conversations.load("c")) == ["hours of wörk"]
+
+
+@pytest.mark.integration
+async def test_an_append_that_redis_refuses_is_not_taken_for_done(tmp_path):
+    with redis_server(tmp_path) as server:
+        server.client.lpush("spanwise:value:log", "another program's")
+        append = asyncio.create_task(RedisStore(server.url).append("log", "text"))
+        await eventually(lambda: "errorstat_WRONGTYPE" in server.client.info("errorstats"))
+        server.client.delete("spanwise:value:log")
+        await append
+        assert await RedisStore(server.url).read("log") == "text"
+
+
+@pytest.mark.integration
+async def test_a_wrong_redis_password_is_named_and_never_shown(redis_url):
+    agent, _ = worker(RedisStore(redis_url.replace("//", "//ada:hunter3@")), None)
+    with pytest.raises(MiddlewareError, match="invalid username-password") as raised:
+        await agent.run("Hi", conversation_id="c")
+    assert "hunter3" not in str(raised.value)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("code", ["disk_full", "lock_not_available", "read_only_sql_transaction", "internal_error"])
+async def test_a_postgres_that_refuses_for_a_while_loses_no_result(code, postgres, postgres_url):
+    # A sequence counts the tries, since a statement that fails does not roll it back.
+    refuse_five_times = f"""
+        CREATE SEQUENCE tries;
+        CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('tries') <= 5 THEN RAISE {code}; END IF;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER refuse BEFORE INSERT ON spanwise_parts FOR EACH ROW EXECUTE FUNCTION refuse()
+    """
+
+    async def refuse():
+        postgres.query(refuse_five_times, postgres_url)
+
+    agent, conversations = worker(PostgresStore(postgres_url), refuse)
+    await agent.run("Work.", conversation_id="c")
+    assert results(await conversations.load("c")) == ["hours of wörk"]
 
 
 @pytest.mark.integration

@@ -3,7 +3,16 @@
 from spanwise.stores.disk import DiskStore
 from spanwise.stores.memory import MemoryStore
 from spanwise.stores.postgres import PostgresStore
-from spanwise.stores.protocol import LockingStore, LockLostError, Store, check_key, check_usable, extend, read_from
+from spanwise.stores.protocol import (
+    LockingStore,
+    LockLostError,
+    Store,
+    StoreUnavailableError,
+    check_key,
+    check_usable,
+    extend,
+    read_from,
+)
 from spanwise.stores.redis import RedisStore
 
 __all__ = [
@@ -14,6 +23,7 @@ __all__ = [
     "PostgresStore",
     "RedisStore",
     "Store",
+    "StoreUnavailableError",
     "check_key",
     "check_usable",
     "extend",

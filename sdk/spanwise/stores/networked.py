@@ -1,7 +1,6 @@
 """What the stores on a server share: locks that are leases, and requests that wait out an outage."""
 
 import os
-import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,13 +9,10 @@ from typing import Literal, TypeVar
 
 from spanwise.stores.base import BlockingStore, Release
 from spanwise.stores.leases import Lease, Leases
+from spanwise.stores.outages import READ_PATIENCE, WRITE_PATIENCE, wait_out
 from spanwise.stores.protocol import LockLostError
 
 _Result = TypeVar("_Result")
-
-# Seconds to wait for the server to come back. Giving up on a write loses work; giving up on the rest does not.
-_WRITE_PATIENCE = 60
-_READ_PATIENCE = 3
 
 
 def _random_name() -> str:
@@ -48,19 +44,10 @@ class NetworkedStore(BlockingStore):
         self._leases = Leases(self._renew, lease / 3)
 
     def _with_retries(self, patience: float, request: Callable[[], _Result]) -> _Result:
-        """Wait out a stall, a restart or a failover. There is always a second try, on a fresh connection."""
-        deadline, tries = time.monotonic() + patience, 0
-        while True:
-            tries += 1
-            try:
-                return request()
-            except Exception as error:
-                if not self._recover_from(error) or (tries > 1 and time.monotonic() > deadline):
-                    raise
-            time.sleep(min(0.05 * tries, 1))
+        return wait_out(patience, request, self._recover_from)
 
     def _read(self, key: str, offset: int) -> bytes | None:
-        patience = _WRITE_PATIENCE if self._leases.get(key) else _READ_PATIENCE
+        patience = WRITE_PATIENCE if self._leases.get(key) else READ_PATIENCE
         return self._with_retries(patience, lambda: self._send_read(key, offset))
 
     def _write(self, key: str, data: bytes) -> None:
@@ -74,17 +61,17 @@ class NetworkedStore(BlockingStore):
 
     def _edit(self, key: str, edit: Edit) -> bool:
         lease = self._leases.get(key) or Lease(key, holder="", taken_at=0)
-        is_done = self._with_retries(_WRITE_PATIENCE, lambda: self._send_edit(lease, edit))
+        is_done = self._with_retries(WRITE_PATIENCE, lambda: self._send_edit(lease, edit))
         if is_done is None:
             raise LockLostError
         return is_done
 
     def _keys(self, prefix: str) -> list[str]:
-        return self._with_retries(_READ_PATIENCE, lambda: self._send_list(prefix))
+        return self._with_retries(READ_PATIENCE, lambda: self._send_list(prefix))
 
     def _try_lease(self, key: str) -> Release | None:
         wanted = Lease(key, holder=_random_name(), taken_at=0)
-        taken_at = self._with_retries(_READ_PATIENCE, lambda: self._send_acquire(wanted))
+        taken_at = self._with_retries(READ_PATIENCE, lambda: self._send_acquire(wanted))
         if taken_at is None:
             return None
         lease = Lease(key, wanted.holder, taken_at)

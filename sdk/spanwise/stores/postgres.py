@@ -70,7 +70,8 @@ class PostgresStore(NetworkedStore):
         # Another writer came between what a statement saw and what it wrote, or every connection was busy.
         if isinstance(error, errors.UniqueViolation | errors.SerializationFailure | ConnectionError):
             return True
-        if isinstance(error, errors.OperationalError | errors.ReadOnlySqlTransaction):
+        # The two classes that blame the server's state, and not the statement, its data or the role's rights.
+        if isinstance(error, errors.OperationalError | errors.InternalError):
             # Connect anew: a restart has killed every connection, and a failover may have moved the address.
             self._connections.close_idle()
             return True

@@ -44,6 +44,10 @@ class LockLostError(Exception):
         super().__init__(message)
 
 
+class StoreUnavailableError(ConnectionError):
+    """The store is down, full or refusing requests, and may work later. Raise it from a store of your own too."""
+
+
 async def extend(store: LockingStore, key: str, content: str, size: int) -> bool:
     """Append only if the key holds exactly `size` bytes of UTF-8, and say whether it did. Hold the key's lock."""
     if _may_use_quick_method(store, "extend", "append"):
@@ -77,7 +81,8 @@ async def check_usable(store: LockingStore) -> None:
             await store.write(key, "")
             await store.delete(key)
     except Exception as error:
-        raise ConnectionError(f"The store cannot be written. {type(error).__name__}: {error}") from error
+        cause = (error.__cause__ or error) if isinstance(error, StoreUnavailableError) else error
+        raise ConnectionError(f"The store cannot be written. {type(cause).__name__}: {cause}") from error
 
 
 def check_key(key: str) -> str:

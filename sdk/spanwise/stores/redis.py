@@ -56,7 +56,11 @@ if kind == 'write' then
 elseif kind == 'delete' then
   redis.call('DEL', value)
 elseif not size then
-  if redis.call('SET', receipt, '', 'NX', 'EX', 120) then redis.call('APPEND', value, data) end
+  if redis.call('EXISTS', receipt) == 0 then
+    -- In this order, so that an append which Redis refuses leaves no receipt.
+    redis.call('APPEND', value, data)
+    redis.call('SET', receipt, '', 'EX', 120)
+  end
 elseif redis.call('STRLEN', value) == size then
   redis.call('APPEND', value, data)
 elseif data == '' or redis.call('GETRANGE', value, size, -1) ~= data then
@@ -96,12 +100,16 @@ class RedisStore(NetworkedStore):
         return f"{self._prefix}value:{key}"
 
     def _recover_from(self, error: Exception) -> bool:
-        if isinstance(error, self._redis.ReadOnlyError):
+        errors = self._redis.exceptions
+        if isinstance(error, errors.AuthenticationError | errors.NoPermissionError):
+            # The client's own error leaves the reason out of its repr, which is what a failed run quotes.
+            raise PermissionError(f"Redis denies access: {error}") from error
+        if isinstance(error, errors.ReadOnlyError | errors.MasterDownError):
             # The address may lead to the new primary by now.
             self._client.connection_pool.disconnect(inuse_connections=False)
-            return True
-        is_outage = isinstance(error, self._redis.ConnectionError | self._redis.TimeoutError)
-        return is_outage and not isinstance(error, self._redis.AuthenticationError)
+        # Our commands are always the same, so any other refusal comes from the server's state: busy, full, loading,
+        # short of replicas. That can pass.
+        return isinstance(error, errors.ConnectionError | errors.TimeoutError | errors.ResponseError)
 
     def _script(self, body: str, lease: Lease, keys: list[str], arguments: list[Any], client: Any = None) -> Any:
         lock = f"{self._prefix}lock:{lease.key}"
