@@ -1,5 +1,6 @@
 """What the service takes from a client that posts its whole history. The official clients run in test_clients.py."""
 
+import asyncio
 import random
 import string
 import uuid
@@ -8,13 +9,15 @@ from json import dumps
 import pytest
 from aiohttp import web
 
-from spanwise import Agent, InputFile, ModelFailure, ModelOutput, tool
+from spanwise import Agent, InputFile, ModelFailure, ModelOutput, RetryStrategy, ToolError, tool
 from spanwise.models import chat_completions_model
 from spanwise.service import attachments, create_app
 from spanwise.service.ids import looks_random
 from spanwise.testing import Reply, ScriptedModel, call
 from tests.service.people import current_user, desk, new_id, obedient, speaker, supervisor
 from tests.service.responses import events, problem
+from tests.support.checks import forever
+from tests.support.middleware import hook
 from tests.support.server import serving
 
 
@@ -137,15 +140,53 @@ async def test_regenerating_and_editing_replace_a_turn(chat_with):
         assert await chat.stored() == ["Edited", "A2"]
 
 
-async def test_a_regeneration_that_fails_keeps_the_question(chat_with):
-    model = ScriptedModel(["A1", ModelFailure("auth"), "B1"])
-    chat = await chat_with(Agent(model))
-    question = chat.message("a", "A")
+@pytest.mark.parametrize("earlier", [["A1"], [call("look"), "A1"]])
+async def test_a_regeneration_that_fails_keeps_the_old_answer(chat_with, earlier):
+    model = ScriptedModel([*earlier, ModelFailure("auth"), "A2"])
+    chat = await chat_with(Agent(model, tools=[tool(name="look")(lambda: "seen")]))
+    question, key = chat.message("a", "A"), {"idempotency-key": new_id()}
     await chat.post([question])
-    assert "model_error" in (await chat.post([question], trigger="regenerate-message")).text
-    assert await chat.stored() == ["A"]
-    await chat.post([question, chat.message("b", "B")])
-    assert [item.content for item in model.requests[-1].messages] == ["A", "B"]
+    before = await chat.stored()
+    assert "model_error" in (await chat.post([question], key, trigger="regenerate-message")).text
+    assert await chat.stored() == before
+    await chat.post([question], key, trigger="regenerate-message")
+    assert await chat.stored() == [*before[:-1], "A2"]
+
+
+@pytest.mark.parametrize("ending", ["model_error", "invalid_output", "abort"])
+async def test_an_edit_that_gets_no_answer_loses_nothing(serve, ending):
+    async def stall(ctx, messages, tools):
+        if ending == "abort" and messages[-1].content == "Edited" and not stalled.is_set():
+            stalled.set()
+            await forever()
+
+    def check(ctx, answer):
+        if answer == "Wrong.":
+            raise ToolError("No.")
+
+    stalled, failing = asyncio.Event(), {"model_error": [ModelFailure("auth")], "invalid_output": ["Wrong."]}
+    model = ScriptedModel(["A1", "B1", *failing.get(ending, []), "A2"])
+    options = {"middleware": [hook("before_model", stall)], "retry_strategy": RetryStrategy(output_repairs=0)}
+    chat = Vercel(await serve(create_app(Agent(model, validate=check, **options))))
+    first, edited = chat.message("a", "A"), chat.message("a", "Edited")
+    for messages in ([first], [first, chat.message("b", "B")]):
+        await chat.post(messages)
+    edit = asyncio.create_task(chat.post([edited], messageId="a"))
+    if ending == "abort":
+        await stalled.wait()
+        await chat.client.post(f"/v1/conversations/{chat.thread}/cancel")
+    assert ending in (await edit).text
+    assert await chat.stored() == ["A", "A1", "B", "B1"]
+    await chat.post([edited], trigger="regenerate-message")
+    assert await chat.stored() == ["Edited", "A2"]
+
+
+async def test_an_edit_that_fails_after_a_tool_has_run_stands(serve):
+    model = ScriptedModel(["A1", call("look"), ModelFailure("auth")])
+    chat = Vercel(await serve(create_app(Agent(model, tools=[tool(name="look")(lambda: "seen")]))))
+    await chat.post([chat.message("a", "A")])
+    await chat.post([chat.message("a", "Edited")], messageId="a")
+    assert await chat.stored() == ["Edited", "look"]
 
 
 async def test_no_rewind_repeats_a_tool_or_gets_past_an_approver(chat_with):

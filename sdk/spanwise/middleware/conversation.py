@@ -180,6 +180,21 @@ class Conversation(Middleware):
         opened.unsaved_owner = opened.unsaved_input = None
         opened.refusals, opened.has_written = refusals, True
 
+    async def undo(self, ctx: Context) -> None:
+        """Remove all that this run has stored, so the conversation is as the run found it.
+
+        Call it from the `after_agent` of middleware that comes before this one, while the run still holds the lock.
+        The record of any tool that ran goes too.
+        """
+        opened: _Open | None = ctx.state.get(self)
+        if opened is None:
+            return
+        await opened.writer.undo()
+        opened.has_written = False
+        if opened.refusals:
+            # Later runs go by this count to get past an item that the model keeps refusing.
+            await opened.writer.append(Line(VERSION, refusals=opened.refusals))
+
     async def after_agent(self, ctx: Context, result: RunResult[Any]) -> None:
         lock: AsyncExitStack | None = ctx.state.get((self, "lock"))
         if lock is None:

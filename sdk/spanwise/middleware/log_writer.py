@@ -29,21 +29,26 @@ class LogWriter:
         self._in_doubt.append(text)
         try:
             if not (knows_size and await extend(self._store, self._key, text, self._size)):
-                await self._write_whole(text)
+                # The store may have only the start of what we sent, after a rollback, an eviction or a failed write.
+                await self._replace("".join(self._parts) + text)
         except LockLostError as error:
             raise ConversationBusyError(_OVERTAKEN) from error
         self._parts.append(text)
         self._size += len(encoded)
         self._in_doubt.clear()
 
-    async def _write_whole(self, text: str) -> None:
-        """For a store that has only the start of what we sent, after a rollback, an eviction or a failed write.
+    async def undo(self) -> None:
+        """Remove every line that this writer has sent."""
+        original = self._parts[0]
+        await self._replace(original)
+        self._parts, self._size = [original], len(original.encode())
+        self._in_doubt.clear()
 
-        If it has anything else, another run wrote that.
-        """
+    async def _replace(self, text: str) -> None:
+        """Write the whole log. Whatever the store has that we did not send, another run wrote."""
         known = "".join(self._parts)
         # A write that broke off may have cut a character in two.
         stored = (await self._store.read(self._key) or "").removesuffix("\ufffd")
-        if not any((known + sent).startswith(stored) for sent in self._in_doubt):
+        if not any((known + sent).startswith(stored) for sent in ("", *self._in_doubt)):
             raise ConversationBusyError(_OVERTAKEN)
-        await self._store.write(self._key, known + text)
+        await self._store.write(self._key, text)

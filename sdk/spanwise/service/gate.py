@@ -10,7 +10,7 @@ from spanwise.service.access import not_found
 from spanwise.service.asks import Ask
 from spanwise.service.messages import own_rows
 from spanwise.service.problems import Refusal
-from spanwise.service.rewinding import place_message
+from spanwise.service.rewinding import Rewind
 from spanwise.service.stored import is_answered
 
 
@@ -26,6 +26,8 @@ class Gate:
     message_overrules: bool
     # The id to give the run, unless `Conversation` has found an earlier run to go on with.
     run_id: str
+    # For a client that posts its history, and so can replace part of it.
+    rewind: Rewind | None
     critical = True
 
     def before_agent(self, ctx: Context) -> None:
@@ -34,10 +36,10 @@ class Gate:
         ctx.run_id = ctx.run_id or self.run_id
         is_resumed = ctx.progress.began_after is not None
         adds_message = bool(self.message) and not is_resumed
-        if adds_message and self.ask.posted:
+        if adds_message and self.rewind:
             new_ids = {item.item_id for item in self.message}
             stored = [row for row in ctx.history if row.item_id not in new_ids]
-            ctx.history, adds_message = place_message(stored, self.message, self.ask.posted)
+            ctx.history, adds_message = self.rewind.place(stored, self.message)
         pending = ctx.pending
         need_approval = {call.tool_use_id for call in pending if call.waits_for == "approval"}
         if ctx.approvals.keys() - {call.tool_use_id for call in pending}:

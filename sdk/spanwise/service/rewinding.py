@@ -1,19 +1,56 @@
 """Regenerating an answer, and editing a message. Neither removes the record of a tool that has run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from spanwise.agent import Context, RunResult
 from spanwise.items import InputItem, Item, ResultItem, ToolUse
+from spanwise.middleware import Conversation
 from spanwise.service.asks import Posted
 from spanwise.service.messages import is_named, message_at, message_id, message_starts, named, own_rows
 from spanwise.service.problems import Refusal
+from spanwise.threads import uninterrupted
 
 
 def _refusal(detail: str) -> Refusal:
     return Refusal(409, "cannot_rewind", detail)
 
 
-def place_message(rows: list[Item], message: Sequence[InputItem], posted: Posted) -> tuple[list[Item], bool]:
-    """The history with this message in it, and whether it is new there. `rows` is the stored history."""
+@dataclass(eq=False)
+class Rewind:
+    """Middleware for one request, ahead of `Conversation`. If the run fails, the turns that it replaced come back."""
+
+    conversations: Conversation
+    posted: Posted
+    # The stored history, if the request has removed any of it.
+    _replaced: list[Item] | None = None
+
+    def place(self, rows: list[Item], message: Sequence[InputItem]) -> tuple[list[Item], bool]:
+        """The history with this message in it, and whether it is new there. `rows` is the stored history."""
+        history, is_new = _place_message(rows, message, self.posted)
+        if {row.item_id for row in rows} - {row.item_id for row in history}:
+            self._replaced = rows
+        return history, is_new
+
+    async def after_agent(self, ctx: Context, result: RunResult[Any]) -> None:
+        if self._replaced is None or ctx.error is None or ctx.progress.ending:
+            return
+        # Once the run has made a call or settled one, its record must stay.
+        if _statuses(ctx.history) <= _statuses(self._replaced):
+            await uninterrupted(self.conversations.undo(ctx))
+
+
+def _tool_calls(rows: Iterable[Item]) -> list[ToolUse]:
+    """Without answers and handoffs, which change nothing outside the conversation."""
+    return [call for call in rows if isinstance(call, ToolUse) and not (call.is_answer or call.handed_to)]
+
+
+def _statuses(rows: Iterable[Item]) -> set[tuple[str, str | None]]:
+    return {(call.tool_use_id, call.call_status) for call in _tool_calls(rows)}
+
+
+def _place_message(rows: list[Item], message: Sequence[InputItem], posted: Posted) -> tuple[list[Item], bool]:
     starts = message_starts(rows)
     start = next((at for at in starts if message_id(rows[at]) == posted.last_id), None)
     if start is None:
@@ -25,8 +62,7 @@ def place_message(rows: list[Item], message: Sequence[InputItem], posted: Posted
     if not (is_same_last_message or posted.replaces):
         # It may be a late copy of an old request, or an id that was used twice.
         raise _refusal("The conversation has a message with this id already. Send a new message, with a new id.")
-    later = own_rows(rows[start:])
-    calls = [call for call in later if isinstance(call, ToolUse) and not (call.is_answer or call.handed_to)]
+    calls = _tool_calls(own_rows(rows[start:]))
     if not calls:
         earlier = [row for at, row in enumerate(rows) if at < start or row.parent_call_id]
         # An unchanged message keeps its stored items. New items would be taken back if the run failed.

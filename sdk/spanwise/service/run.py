@@ -16,6 +16,7 @@ from spanwise.service.gate import Gate
 from spanwise.service.problems import Refusal, cancelled, log
 from spanwise.service.reporter import Reporter
 from spanwise.service.retelling import retell
+from spanwise.service.rewinding import Rewind
 from spanwise.service.schemas import ChatResponse
 from spanwise.service.settings import Settings
 from spanwise.service.stored import Stored
@@ -127,9 +128,11 @@ class Run(Answering):
             except TimeoutError:
                 raise ConversationBusyError("Another request has just begun this conversation.") from None
         self._state["conversation_id"] = place.id
-        gate = Gate(place.owner, self._ask, message, settings.access.callers_decide, self._run_id)
+        rewind = Rewind(settings.conversations, self._ask.posted) if self._ask.posted else None
+        gate = Gate(place.owner, self._ask, message, settings.access.callers_decide, self._run_id, rewind)
         reporter = Reporter(settings.display, self.feed, self._decisions)
-        stream = self._agent.with_middleware(gate, reporter, after=settings.conversations).stream(
+        agent = self._agent.with_middleware(rewind) if rewind else self._agent
+        stream = agent.with_middleware(gate, reporter, after=settings.conversations).stream(
             message,
             deps=deps,
             conversation_id=place.id,
