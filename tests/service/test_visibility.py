@@ -195,6 +195,31 @@ async def test_no_route_shows(serve, case):
     await asyncio.gather(*map(check, ["chat", "vercel", "ag-ui"]))
 
 
+def masks(ctx, response):
+    response.items = [item.replace(content=item.content.replace(SECRET, "Shown.")) for item in response.items]
+
+
+def blocks(ctx, response):
+    if SECRET in response.text:
+        raise ToolError("Shown.")
+
+
+@pytest.mark.parametrize("protocol", ["chat", "vercel", "ag-ui"])
+@pytest.mark.parametrize("guard", [masks, blocks])
+@pytest.mark.parametrize("guarded", ["alone", "first", "specialist"])
+async def test_a_client_gets_only_what_a_critical_hook_lets_through(serve, protocol, guard, guarded):
+    guards = [hook("after_model", guard, critical=True)]
+    model = ScriptedModel([Reply(SECRET, [call("note", text=SECRET)], SECRET), f"Card {SECRET}"])
+    note = tool(name="note")(lambda text: "noted")
+    agent = Agent(model, name="billing", tools=[note], middleware=[] if guarded == "first" else guards)
+    if guarded != "alone":
+        triage = ScriptedModel([call("transfer_to_billing")])
+        agent = Agent(triage, handoffs=[agent], middleware=guards if guarded == "first" else [])
+    path, body = request_of(protocol, new_id(), 0)
+    sent = (await (await serve(create_app(agent))).post(path, json=body)).text
+    assert SECRET not in sent and ("Card Shown." if guard is masks else "refused") in sent
+
+
 async def test_only_an_agent_whose_answers_are_checked_holds_its_text_back(serve):
     steps = ["One two.", call("transfer_to_triage")]
     billing = Agent(ScriptedModel(steps), name="billing", validate=rejects, handoffs=lambda: [triage])

@@ -26,6 +26,18 @@ class Display:
         self._tools = {(spec.name, tool.name): tool for spec in team for tool in spec.tools}
         self.answer_tools = {spec.output_tool.name for spec in team if spec.output_tool}
         self._checks = {spec.name: bool(spec.validators or spec.output_tool) for spec in team}
+        # The first agent's middleware stays in force after a handoff.
+        self._guards = {
+            spec.name: any(
+                getattr(middleware, "critical", False)
+                for middleware in (*first.hooks["after_model"], *spec.hooks["after_model"])
+            )
+            for spec in team
+        }
+
+    def guards_responses(self, agent: str) -> bool:
+        """Whether a critical hook may edit or block what this agent's model writes."""
+        return self._guards[agent] if agent in self._guards else any(self._guards.values())
 
     def checks_answers(self, agent: str) -> bool:
         """Whether this agent's answer can be rejected. For an agent that no longer exists, whether any can."""

@@ -82,6 +82,12 @@ class Narrator:
 
     def hear(self, event: Event) -> list[Update]:
         """What a live event adds. Only drafts and progress come this way: the rest is told once it is stored."""
+        if event.type == "tool_progress":
+            shows = self._display.shows(event.name)
+            return [Progressed(event.tool_use_id, event.name, event.text)] if shows else []
+        if self._display.guards_responses(event.agent or self._agent):
+            # Only the stored response has been through the hook.
+            return []
         if event.type == "delta_output_text" or event.type == "delta_output_reasoning":
             is_reasoning = event.type == "delta_output_reasoning"
             if not event.delta or event.item_id in self._told or (self._holds_text and not is_reasoning):
@@ -103,8 +109,6 @@ class Narrator:
         elif event.type == "attempt_discarded" and self._draft:
             self._draft = None
             return [Discarded("attempt_failed")]
-        elif event.type == "tool_progress" and self._display.shows(event.name):
-            return [Progressed(event.tool_use_id, event.name, event.text)]
         return []
 
     def _drafting(self) -> tuple[_Draft, list[Update]]:
