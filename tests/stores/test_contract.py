@@ -12,7 +12,7 @@ import pytest
 from spanwise import Agent, DiskStore, MemoryStore, PostgresStore, RedisStore, Store, file_tools, task_tools
 from spanwise.stores import extend, read_from
 from spanwise.testing import ScriptedModel, call
-from tests.support.checks import python_command, results
+from tests.support.checks import python_command, results, run_python
 
 NETWORKED = [pytest.param(kind, marks=pytest.mark.integration) for kind in ("redis", "postgres")]
 
@@ -299,3 +299,48 @@ def test_only_a_url_that_cannot_work_is_refused():
             store(None)
     with pytest.raises(ValueError, match="takes a folder"):
         DiskStore("postgresql://ada:secret@db.invalid/shop")
+
+
+async def test_a_folder_goes_with_its_last_key_even_while_others_write_there(tmp_path):
+    store = DiskStore(tmp_path)
+
+    async def come_and_go(key, add):
+        for _ in range(50):
+            await add(key, "x")
+            assert await store.read(key) == "x"
+            await store.delete(key)
+
+    await store.write("kept/key", "")
+    adders = [store.write, store.append] * 2
+    await asyncio.gather(*(come_and_go(f"kept/a/b/{number}", add) for number, add in enumerate(adders)))
+    assert [path.name for path in (tmp_path / "kept").iterdir()] == ["key"]
+    await store.delete("kept/key")
+    assert [path.name for path in tmp_path.iterdir()] == [".spanwise"]
+
+
+def test_a_disk_store_waits_while_too_many_files_are_open(tmp_path):
+    code = """
+        import asyncio, contextlib, os, resource
+        from spanwise import DiskStore
+        from spanwise.stores import StoreUnavailableError
+
+        async def main(store):
+            await store.append("a/first", "x")
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            taken = []
+            with contextlib.suppress(OSError):
+                while True:
+                    taken.append(os.dup(1))
+            append = asyncio.create_task(store.append("a/log", "once"))
+            # A write waits longer than this does.
+            with contextlib.suppress(StoreUnavailableError):
+                print(await store.list_keys())
+            while not append.done():
+                os.close(taken.pop())
+                await asyncio.wait([append], timeout=1.1)
+            await append
+            print(await store.read("a/log"))
+
+        asyncio.run(main(DiskStore("store")))
+    """
+    assert run_python(code, tmp_path).stdout == "once\n"

@@ -1,14 +1,44 @@
 """A store in a folder, which the processes of one machine can share."""
 
+import errno
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from spanwise.stores.base import BlockingStore, Release
+from spanwise.stores.outages import READ_PATIENCE, WRITE_PATIENCE, unavailable, wait_out
 from spanwise.stores.protocol import RESERVED_FOLDER
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+# Too many files are open, or a delete has just removed an empty folder. These come before any data is written.
+_WORTH_RETRYING = (errno.EMFILE, errno.ENFILE, errno.ENOENT)
+# These may come in the middle of an append, so it cannot be repeated.
+_DISK_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE)
+
+
+def _recover_from(error: Exception) -> bool:
+    code = error.errno if isinstance(error, OSError) else None
+    if code in _DISK_FAILURES:
+        raise unavailable(error) from error
+    return code in _WORTH_RETRYING
+
+
+def _retried(patience: float) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    def decorate(operation: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @wraps(operation)
+        def retried(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+            return wait_out(patience, lambda: operation(*arguments, **options), _recover_from)
+
+        return retried
+
+    return decorate
 
 
 class DiskStore(BlockingStore):
@@ -44,6 +74,7 @@ class DiskStore(BlockingStore):
                 with suppress(OSError):
                     path.unlink()
 
+    @_retried(READ_PATIENCE)
     def _read(self, key: str, offset: int) -> bytes | None:
         try:
             with open(self._path(key), "rb") as file:
@@ -52,6 +83,7 @@ class DiskStore(BlockingStore):
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
 
+    @_retried(WRITE_PATIENCE)
     def _write(self, key: str, data: bytes) -> None:
         path = self._path(key)
         descriptor, temporary = tempfile.mkstemp(dir=self._own_folder())
@@ -66,42 +98,57 @@ class DiskStore(BlockingStore):
         finally:
             Path(temporary).unlink(missing_ok=True)
 
+    @_retried(WRITE_PATIENCE)
     def _append(self, key: str, data: bytes, size: int | None) -> bool:
         path = self._path(key)
-        _make_folder(path.parent)
         with ExitStack() as open_files:
             with self._file_lock("append", key):
                 size_now = path.stat().st_size if path.exists() else 0
                 if size not in (None, size_now):
                     return False
+                _make_folder(path.parent)
                 file = open_files.enter_context(open(path, "ab", opener=_open_private))
+                if not size_now:
+                    # Before the data, since this opens the folder, and a retry must not append twice.
+                    _sync_folder(path.parent)
                 file.write(data)
                 file.flush()
             # Outside the lock, so that the writers of one busy file share their wait for the disk.
             os.fsync(file.fileno())
-        if not size_now:
-            _sync_folder(path.parent)
         return True
 
+    @_retried(WRITE_PATIENCE)
     def _delete(self, key: str) -> None:
         path = self._path(key)
         if path.is_file():
             with self._file_lock("append", key):
                 path.unlink(missing_ok=True)
-            _sync_folder(path.parent)
+            _sync_folder(self._remove_empty(path.parent))
 
+    def _remove_empty(self, folder: Path) -> Path:
+        """A folder's name is part of a key, so it goes with the last key in it. Returns the first folder that stays."""
+        with suppress(OSError):
+            while folder != self._root:
+                folder.rmdir()
+                folder = folder.parent
+        return folder
+
+    @_retried(READ_PATIENCE)
     def _keys(self, prefix: str) -> list[str]:
         start = (self._root / prefix.rpartition("/")[0]).resolve()
         if not start.is_relative_to(self._root):
             return []
         # Compared as text first, since making and resolving a Path for every file is slow.
         beginning = str(start / prefix.rpartition("/")[2])
-        paths = (os.path.join(folder, name) for folder, _, names in os.walk(start) for name in names)
+        paths = (
+            os.path.join(folder, name) for folder, _, names in os.walk(start, onerror=_skip_folder) for name in names
+        )
         found = (Path(path) for path in paths if path.startswith(beginning))
         inside = (path for path in found if path.resolve().is_relative_to(self._root))
         keys = (path.relative_to(self._root).as_posix() for path in inside)
         return [key for key in keys if not key.startswith(f"{RESERVED_FOLDER}/")]
 
+    @_retried(READ_PATIENCE)
     def _try_lease(self, key: str) -> Release | None:
         lease = ExitStack()
         try:
@@ -111,6 +158,12 @@ class DiskStore(BlockingStore):
         return lease.close
 
 
+def _skip_folder(error: OSError) -> None:
+    """`os.walk` would skip a folder on any error, and so give part of the keys when too many files are open."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+        raise error
+
+
 def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
@@ -118,7 +171,9 @@ def _open_private(path: str, flags: int) -> int:
 def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        # Not `exist_ok`, which raises if one process makes the folder and another removes it at once.
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
         _sync_folder(folder.parent)
 
 
