@@ -19,6 +19,7 @@ from spanwise.service import feedback
 from spanwise.service.access import Access, Caller
 from spanwise.service.display import Display
 from spanwise.service.guard import HEALTH_ROUTE, CorsForAllowedOrigins, Guard, HidePaths, read_origin
+from spanwise.service.open_files import make_room_for
 from spanwise.service.problems import DOCUMENTED, MEDIA_TYPE, log, to_response
 from spanwise.service.protocols import ag_ui, chat, vercel
 from spanwise.service.schemas import Health
@@ -79,7 +80,8 @@ def create_app(
         timeout: Seconds that one run may take.
         keep_alive: Seconds between the comments that keep a quiet stream open.
         max_body_bytes: The largest request.
-        max_runs: How many runs may be in progress at once, and how many streams may follow them.
+        max_runs: How many runs may be in progress at once, and how many streams may follow them. The process's
+            soft limit of open files is raised to fit them.
     """
     # A token that was read from a file often ends with a line break, which no header can carry.
     token = token and token.strip()
@@ -141,6 +143,7 @@ def create_app(
         takes_client_tools=client_tools,
     )
     service = Service(settings, caller)
+    make_room_for(max_runs)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -22,10 +22,12 @@ from spanwise.errors import (
 )
 from spanwise.service.field_errors import field_errors
 from spanwise.service.schemas import Problem
+from spanwise.stores import StoreUnavailableError
 
 MEDIA_TYPE = "application/problem+json"
 # For a route's `responses`.
 DOCUMENTED: dict[int | str, Any] = {"default": {"description": "A problem", "model": Problem}}
+_RETRY_SOON = {"Retry-After": "1"}
 logger = logging.getLogger("spanwise.service")
 
 _AGENT_ERRORS: dict[type[BaseException], tuple[int, str, str]] = {
@@ -83,6 +85,8 @@ def _as_refusal(error: BaseException) -> Refusal:
         return Refusal(error.status_code, code, f"{error.detail}{reason}", error.headers)
     if isinstance(error.__cause__, Refusal):
         return error.__cause__
+    if isinstance(error, StoreUnavailableError) or isinstance(error.__cause__, StoreUnavailableError):
+        return Refusal(503, "store_unavailable", "Conversations cannot be read or saved just now.")
     if isinstance(error, ApprovalError) and isinstance(error.__cause__, ValueError):
         return Refusal(422, "invalid_arguments", str(error.__cause__))
     if isinstance(error, ModelError) and error.kind == "unsupported_file":
@@ -111,7 +115,8 @@ def to_problem(error: BaseException, state: Mapping[str, Any]) -> Problem:
 
 def to_response(error: Exception, state: Mapping[str, Any]) -> Response:
     problem = error.problem if isinstance(error, Reported) else to_problem(error, state)
-    return Response(as_json(problem), problem.status, _as_refusal(error).headers, MEDIA_TYPE)
+    headers = _as_refusal(error).headers or (_RETRY_SOON if problem.status == 503 else None)
+    return Response(as_json(problem), problem.status, headers, MEDIA_TYPE)
 
 
 def as_json(problem: Problem) -> str:

@@ -41,7 +41,7 @@ class View:
 
 
 def _overloaded(what: str) -> Refusal:
-    return Refusal(503, "overloaded", f"Too many {what} are in progress.", {"Retry-After": "1"})
+    return Refusal(503, "overloaded", f"Too many {what} are in progress.")
 
 
 class Service:
