@@ -9,7 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
+from fastapi import Header
 
 from spanwise import (
     Agent,
@@ -283,6 +285,45 @@ async def test_two_agents_served_from_one_folder_keep_their_conversations_apart(
     started = await staff.post("/v1/vercel", json={"id": "1", "messages": [message]}, headers=seven)
     for path in ("/v1/conversations/1", f"/v1/conversations/{started.headers['x-conversation-id']}"):
         assert [(await client.get(path, headers=seven)).status_code for client in (staff, *others)] == [200, 404, 404]
+
+
+async def test_unnamed_agents_with_different_users_keep_their_conversations_apart(serve):
+    def customer(x_user: str = Header()):
+        return x_user
+
+    owners = (current_user, current_user, customer)
+    clients = [await serve(create_app(Agent(ScriptedModel(["Hello."])), owner=owner)) for owner in owners]
+    path = f"/v1/conversations/{(await speaker(clients[0])('7', 'Hi')).json()['conversation_id']}"
+    assert [(await client.get(path, headers={"x-user": "7"})).status_code for client in clients] == [200, 200, 404]
+
+
+async def test_apps_that_cannot_be_told_apart_by_name_are_refused(serve):
+    staff, shop = [create_app(counter(), owner=lambda user=user: user) for user in ("staff", "customer")]
+    await serve(staff)
+    with pytest.raises(ValueError, match="its own name"):
+        await shop.router.lifespan_context(shop).__aenter__()
+
+
+@pytest.mark.parametrize("command", ["uvicorn {}:app", "spanwise serve {}"])
+async def test_unnamed_agents_of_two_files_stay_apart_and_outlive_a_restart(command, launch):
+    code = """
+from spanwise import Agent
+from spanwise.service import create_app
+from spanwise.testing import ScriptedModel
+
+agent = Agent(ScriptedModel(["Hello."]))
+app = create_app(agent)
+"""
+    path, statuses = None, []
+    for module in ("staff", "shop", "staff"):
+        Path(f"{module}.py").write_text(code)
+        port = free_port()
+        server = launch([sys.executable, "-m", *command.format(module).split(), "--port", port], port)
+        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=30) as client:
+            path = path or f"/v1/conversations/{(await speaker(client)('7', 'Hi')).json()['conversation_id']}"
+            statuses.append((await client.get(path)).status_code)
+        server.kill()
+    assert statuses == [200, 404, 200]
 
 
 async def test_a_store_that_cannot_be_written_is_refused_at_start_up():

@@ -51,6 +51,12 @@ def load(target: str, kind: Any, *, default_name: str) -> Any:
     return found
 
 
+def full_name(target: str) -> str:
+    """One spelling for the ways to name an agent, such as `shop`, `shop:agent` and `./shop.py`."""
+    module, _, name = target.partition(":")
+    return f"{os.path.normpath(module).removesuffix('.py').replace(os.sep, '.')}:{name or 'agent'}"
+
+
 def open_store(place: str) -> LockingStore:
     """The store in a folder or at a URL. Raises ValueError or ImportError, and never quotes a password."""
     url = re.fullmatch(r"([\w+.-]*)://(.*)", place.strip(), re.DOTALL)

@@ -13,7 +13,7 @@ import click
 from spanwise.agent import Agent
 from spanwise.commands.chat import cli, printable
 from spanwise.commands.evals import eval_command, score_command
-from spanwise.commands.loading import load_agent, open_store, start_tracing
+from spanwise.commands.loading import full_name, load_agent, open_store, start_tracing
 from spanwise.commands.worker import worker
 from spanwise.errors import AgentError, import_extra
 from spanwise.middleware import Conversation
@@ -152,6 +152,7 @@ def serve(
     try:
         uvicorn = import_extra("uvicorn", "serve")
         from spanwise.service import create_app
+        from spanwise.service.default_store import default_folder
         from spanwise.service.guard import is_loopback
 
         opened = open_store(store) if store else None
@@ -166,6 +167,9 @@ def serve(
     logging.getLogger("spanwise.service").setLevel(logging.INFO)
     try:
         used = opened or next((one.store for one in loaded.middleware if isinstance(one, Conversation)), None)
+        if used is None and agent:
+            # `create_app` would tell unnamed agents apart by the file that calls it, which is this one for them all.
+            opened = DiskStore(default_folder(loaded.name, [full_name(agent)]))
         # The app checks too, but its server would answer with a stack trace. A store that a user wrote is left to
         # the app, since it may work only on the event loop that first used it.
         if isinstance(used, DiskStore | PostgresStore | RedisStore):

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager
-from pathlib import Path
+from contextlib import asynccontextmanager, nullcontext
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, FastAPI, Header, Request
@@ -13,10 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from spanwise.agent import Agent, Budget
-from spanwise.items import wire_name
 from spanwise.middleware import Conversation
 from spanwise.service import feedback
 from spanwise.service.access import Access, Caller
+from spanwise.service.default_store import default_folder, origin_of, serving_from
 from spanwise.service.display import Display
 from spanwise.service.guard import HEALTH_ROUTE, CorsForAllowedOrigins, Guard, HidePaths, read_origin
 from spanwise.service.open_files import make_room_for
@@ -30,8 +30,6 @@ from spanwise.service.signals import Signals
 from spanwise.stores import DiskStore, LockingStore, check_usable
 from spanwise.tools.toolset import held_open
 from spanwise.tracing import flush_tracing
-
-DEFAULT_STORE = ".spanwise"
 
 
 async def _nothing() -> None:
@@ -67,7 +65,7 @@ def create_app(
         owner_deps: A function of an owner's id, sync or async. It gives the deps of a run that an approver continues
             in that owner's conversation, which must not go on with the approver's own.
         store: For conversations, unless the agent has its own `Conversation`. By default, a folder in `.spanwise/`
-            that has the agent's name.
+            that has the agent's name. An agent with no name gets one for the calling file, `owner` and `approver`.
         token: A bearer token that every request must carry.
         allowed_origins: Web pages that may call the service, such as "https://app.example".
         on_disconnect: What becomes of a run when the client that started it goes away. With "continue", a page that
@@ -109,8 +107,13 @@ def create_app(
         # Raises TypeError for an agent that needs deps. A stream that nobody reads runs nothing.
         agent.stream()
     conversations = next((one for one in agent.middleware if isinstance(one, Conversation)), None)
+    folder = None
     if conversations is None:
-        conversations = Conversation(_default_store(agent.name) if store is None else store, wait=10)
+        if store is None:
+            calling_file = sys._getframe(1).f_globals.get("__file__")
+            folder = default_folder(agent.name, origin_of(calling_file, owner, approver))
+            store = DiskStore(folder)
+        conversations = Conversation(store, wait=10)
         agent = agent.with_middleware(conversations)
     elif store is not None:
         raise ValueError("The agent has its own Conversation middleware. Give the store there or here, not both.")
@@ -147,10 +150,11 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        await check_usable(conversations.store)
-        async with agent:
-            yield
-            await service.close()
+        with serving_from(folder, owner) if folder else nullcontext():
+            await check_usable(conversations.store)
+            async with agent:
+                yield
+                await service.close()
         await asyncio.to_thread(flush_tracing)
 
     app = FastAPI(
@@ -202,20 +206,6 @@ def _add_health_route(app: FastAPI, agent: Agent[Any]) -> None:
                 log(logging.WARNING, "toolset_not_listed", error, request_id=request.scope["state"]["request_id"])
         tools = [tool.name for tool in agent.tools] + [name for names in listed.values() for name in names]
         return Health(models=[f"{model.provider}:{model.name}" for model in agent.models], tools=tools)
-
-
-def _default_store(agent_name: str) -> DiskStore:
-    """One for each agent, since two services in one folder may have different users with the same ids.
-
-    Made now, so that a folder which cannot be written is refused even in a mounted app, which has no start-up.
-    """
-    folder = Path(DEFAULT_STORE).absolute()
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
-    except OSError as error:
-        raise ValueError(f"Conversations cannot be kept in {folder}: {error.strerror}. Give another store.") from None
-    return DiskStore(folder / wire_name(agent_name))
 
 
 def _correct_openapi(app: FastAPI, *, needs_token: bool) -> None:
