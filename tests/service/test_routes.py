@@ -13,6 +13,7 @@ from spanwise.testing import Reply, ScriptedModel, call
 from tests.models.routes import make_model
 from tests.service.people import current_user
 from tests.service.responses import frames, problem, reassemble
+from tests.support.checks import read_spans, run_python
 from tests.support.server import Status, eventually
 from tests.support.wire import Answer
 
@@ -301,3 +302,20 @@ async def test_the_trace_says_in_words_why_a_request_was_refused(serve, spans, c
     thread = (await client.post("/v1/chat", json={"message": "Hi"})).json()["conversation_id"]
     refused = problem(await client.post("/v1/chat", json={"conversation_id": thread}), 409, "nothing_to_do")
     assert f"Refusal: {refused['detail']}" in spans.text()
+
+
+@pytest.mark.parametrize(("variables", "is_traced"), [({}, False), ({"OTEL_TRACES_SAMPLER": "always_on"}, True)])
+def test_the_sampler_decides_whether_a_caller_can_turn_tracing_off(variables, is_traced, tmp_path):
+    code = """
+        from fastapi.testclient import TestClient
+        from spanwise import Agent, configure_tracing
+        from spanwise.service import create_app
+        from spanwise.testing import ScriptedModel
+
+        configure_tracing(directory="traces")
+        with TestClient(create_app(Agent(ScriptedModel(["Hello."])))) as client:
+            unsampled = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-00"}
+            client.post("/v1/chat", json={"message": "Hi"}, headers=unsampled).raise_for_status()
+    """
+    run_python(code, tmp_path, **variables)
+    assert any(span["name"].startswith("invoke_agent") for span in read_spans(tmp_path / "traces")) == is_traced
