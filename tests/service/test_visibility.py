@@ -249,6 +249,12 @@ async def test_what_a_hook_edits_replaces_what_was_streamed(serve):
     assert found[2:4] == [("discard", {"reason": "replaced"}), ("token", {"text": "Edited."})] and len(found) == 5
 
 
+async def test_what_a_hook_refuses_is_taken_back_if_it_was_streamed(serve):
+    client = await serve(create_app(Agent(ScriptedModel([SECRET]), middleware=[hook("after_model", blocks)])))
+    found = frames(await client.post("/v1/chat/stream", json={"message": "Go."}))
+    assert [name for name, _ in found] == ["token", "discard", "error"]
+
+
 async def test_after_a_handoff_calls_are_shown_as_that_agents_tools_read_them(serve):
     def lookup(order: str = "none"):
         return order

@@ -111,6 +111,11 @@ class Narrator:
             return [Discarded("attempt_failed")]
         return []
 
+    def withdraw_draft(self) -> list[Update]:
+        """Take back what has been streamed of a response that will not be stored."""
+        draft, self._draft = self._draft, None
+        return [Discarded("replaced")] if draft else []
+
     def _drafting(self) -> tuple[_Draft, list[Update]]:
         """The current draft, with a `Step` to tell if it has only now begun."""
         if self._draft is not None:

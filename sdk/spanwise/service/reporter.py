@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from spanwise.agent import Commit, Context, RunResult
+from spanwise.errors import MiddlewareError
 from spanwise.events import Event
 from spanwise.items import ResultItem
 from spanwise.service.display import Display
@@ -26,6 +27,7 @@ class Reporter:
         # The sub-agents' calls that the request decides. The user has been shown them, and must learn their end.
         self._nested: dict[str, Called] = {}
         self._result: RunResult[Any] | None = None
+        self._was_ended_by_hook = False
 
     def before_agent(self, ctx: Context) -> None:
         items = own_rows(ctx.history)
@@ -47,7 +49,7 @@ class Reporter:
             self._feed.add(self._narrator.catch_up(ctx.history, Endings.in_progress(ctx.history)))
 
     def after_agent(self, ctx: Context, result: RunResult[Any]) -> None:
-        self._result = result
+        self._result, self._was_ended_by_hook = result, isinstance(ctx.error, MiddlewareError)
 
     def finish(self, *, succeeded: bool) -> list[PendingCall]:
         """Tell the accepted answer, or else which calls were interrupted. Returns the calls that wait."""
@@ -57,6 +59,8 @@ class Reporter:
         has_answered = succeeded and result.finish_reason != "approval"
         endings = Endings({items[-1].item_id: result.output_text}) if has_answered else Endings.in_progress(items)
         self._feed.add(self._narrator.catch_up(items, endings))
+        if self._was_ended_by_hook:
+            self._feed.add(self._narrator.withdraw_draft())
         return self._display.pending(result.history)
 
     def _nested_results(self, commit: Commit) -> Iterator[Returned]:
