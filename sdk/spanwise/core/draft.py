@@ -1,7 +1,6 @@
 """A response while it arrives: its items get their ids, their message spans and their events."""
 
 import zlib
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -49,8 +48,8 @@ class Draft:
     def __init__(self, run: Run, model_span: Span, *, emits: bool) -> None:
         self._run, self._model_span, self._emits = run, model_span, emits
         # The parts that no finished item has been matched with yet.
-        self.texts: deque[_Part] = deque()
-        self.calls: deque[_Part] = deque()
+        self.texts: list[_Part] = []
+        self.calls: list[_Part] = []
         # The calls by the id that the model gave them, which may not be the one that the history gets.
         self._by_given_id: dict[str, _Part] = {}
         self._answer_reader: PartialReader | None = None
@@ -122,6 +121,9 @@ class Draft:
 
     def finish(self, items: Sequence[OutputItem], now: int) -> list[OutputItem]:
         """Match each finished item with what was streamed of it, and stream whatever was not."""
+        # Reversed, so that each item takes the earliest part from the end of its list.
+        self.texts.reverse()
+        self.calls.reverse()
         finished = [self._finish_item(item, now) for item in items]
         self.discard()
         return finished
@@ -131,12 +133,12 @@ class Draft:
         if isinstance(item, ToolUse):
             if not self.calls:
                 self.start_call(ToolUseStart(item.tool_use_id, item.name), now)
-            part, tool = self.calls.popleft(), run.toolbox.by_name.get(item.name)
+            part, tool = self.calls.pop(), run.toolbox.by_name.get(item.name)
             is_answer = True if tool and tool is run.spec.output_tool else None
             name = tool.name if tool else item.name
             item = part.identify(item, tool_use_id=part.tool_use_id, name=name, is_answer=is_answer)
-        elif isinstance(item, _Text) and item.content and self.texts and self.texts[0].type == item.type:
-            part = self.texts.popleft()
+        elif isinstance(item, _Text) and item.content and self.texts and self.texts[-1].type == item.type:
+            part = self.texts.pop()
             item = part.identify(item)
             if self._emits and (item.provider_data or getattr(item, "citations", None)):
                 run.events.emit(text_event(item, "", starts_item=False, later_items=len(self.texts)))

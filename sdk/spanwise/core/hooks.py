@@ -2,11 +2,13 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from spanwise.errors import AgentError, MiddlewareError, ToolError
+from spanwise.items import Item, ToolUse
 from spanwise.threads import resolved
 from spanwise.tools.options import closest
 
@@ -102,8 +104,6 @@ class Hooks:
         self.table = table
         # Whether the run has any, or could get some from an agent that takes over.
         self.any = may_join or table is not _EMPTY_TABLE
-        # The middleware of agents that took over whose before_agent has let them.
-        self._started: list[object] = []
         # What a critical hook ended the run with.
         self.failure: BaseException | None = None
 
@@ -115,6 +115,21 @@ class Hooks:
     ) -> None:
         """Call it before the first hook. A run with none skips it, and so never builds their `context`."""
         self.context, self._raise_if_fatal, self._trace_failure = context, raise_if_fatal, trace_failure
+        # The middleware of agents that took over whose before_agent has let them.
+        self._started: list[object] = []
+        # New items that on_item hooks have yet to hear of.
+        self._unannounced: deque[Item] = deque()
+
+    def note_items(self, items: Iterable[Item]) -> None:
+        if self.table["on_item"]:
+            # on_item hears of a call once, so a status that it stored would go stale.
+            self._unannounced += (one.replace(call_status=None) if isinstance(one, ToolUse) else one for one in items)
+
+    async def announce_items(self) -> None:
+        # Only those that are here now, since a hook may add more. A parallel call may take some meanwhile.
+        for _ in range(len(self._unannounced)):
+            if self._unannounced:
+                await self.call("on_item", self._unannounced.popleft())
 
     async def join(self, first: HookTable, specialist: HookTable) -> None:
         """Use the first agent's hooks, and after them those of the specialist that is taking over."""

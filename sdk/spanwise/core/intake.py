@@ -1,5 +1,6 @@
 """How a run takes in its input: which rows are its own message, and which were there before it."""
 
+from collections.abc import Collection
 from functools import partial
 
 from spanwise.core.run import Run
@@ -15,7 +16,7 @@ class Intake:
         # The item_ids that were there before this run did anything. None until its input is known.
         self._earlier_ids: set[str] | None = None
         # The item_ids of the new message that the caller gave, if any.
-        self._message_ids: set[str] = set()
+        self._message_ids: Collection[str] = ()
 
     def check_rows(self) -> None:
         """Check the input, now that hooks have added any stored history to it, and start the record."""
@@ -62,7 +63,7 @@ class Intake:
         if new_message:
             # These copies have the ids of their spans.
             history.renew_last(new_message)
-        run.announce(new_message)
+        run.hooks.note_items(new_message)
         self._message_ids = {item.item_id for item in new_message}
         # With no new message and no call to settle, the run answers the message that a stopped run left.
         to_answer = new_message if new_message or history.open_calls else last_message

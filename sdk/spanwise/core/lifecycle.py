@@ -1,9 +1,9 @@
 """What surrounds the loop: a run's span and scope, what comes before its first turn, and how it ends."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from spanwise.core import answers
 from spanwise.core.answers import Answer
@@ -21,12 +21,55 @@ from spanwise.errors import AgentError, NestingError
 from spanwise.items import Item
 from spanwise.tracing.run_spans import AgentSpan
 
-_Result = TypeVar("_Result")
+
+class _Failure:
+    """`with failure:` keeps a step's error for later. The first error is the run's, unless a cancel follows."""
+
+    error: BaseException | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> bool:
+        if error is None or not isinstance(error, Exception | asyncio.CancelledError):
+            return False
+        if self.error is None or isinstance(error, asyncio.CancelledError):
+            self.error = error
+        return True
 
 
 async def execute(run: Run) -> RunResult[Any]:
+    """Every after_agent hook is called, whatever has failed before it, since it may have a lock to release."""
+    run.span = _start_span(run)
+    if run.hooks.any:
+        run.hooks.connect(Context(run), run.raise_if_fatal, run.span.hook_failed)
+    intake, failure, answer = Intake(run), _Failure(), None
+    with _own_scope(run), run.span:
+        with failure:
+            answer = await _run_to_answer(run, intake)
+        rows = await _record_ending(run, intake, answer, failure) if intake.has_begun else run.record.rows(run.key)
+        if answer is None or failure.error is not None:
+            answer = Answer(Ending("error" if isinstance(failure.error, Exception) else "cancelled"))
+        result = _result(run, intake, answer, rows, is_stored=not intake.has_begun and failure.error is None)
+        if run.key is None:
+            run.record.end(result.history)
+        for middleware in run.hooks.table["after_agent"]:
+            run.hooks.context.error = failure.error
+            with failure:
+                await run.hooks.call_one(middleware, "after_agent", result)
+        if (error := failure.error) is not None:
+            if isinstance(error, AgentError):
+                error.history, error.new_items = result.history, result.new_items
+                error.usage, error.trace_id = result.usage, run.span.trace_id
+            run.span.set_turns(result.turns)
+            raise error
+        run.span.finish(answer.ending.reason, answer.ending.text, result.turns)
+        return result
+
+
+def _start_span(run: Run) -> AgentSpan:
     spec = run.spec
-    run.span = AgentSpan(
+    return AgentSpan(
         spec.name,
         description=spec.description,
         model=spec.models[0].name if len(spec.models) == 1 and not spec.team else None,
@@ -34,10 +77,6 @@ async def execute(run: Run) -> RunResult[Any]:
         conversation_id=run.options.conversation_id,
         attributes=run.nest.attributes,
     )
-    if run.hooks.any:
-        run.hooks.connect(Context(run), run.raise_if_fatal, run.span.hook_failed)
-    with _own_scope(run), run.span:
-        return await _Lifecycle(run).run_and_report()
 
 
 @contextmanager
@@ -61,100 +100,67 @@ def _own_scope(run: Run) -> Iterator[None]:
         current_scope.reset(token)
 
 
-class _Lifecycle:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._intake = Intake(run)
-        self._failure: BaseException | None = None
+async def _run_to_answer(run: Run, intake: Intake) -> Answer:
+    spec = run.spec
+    if run.scope and run.scope.cancelled:
+        raise asyncio.CancelledError
+    if len(run.nest.meters) > MAX_DEPTH:
+        raise NestingError(f"Agents are nested more than {MAX_DEPTH} deep. Check whether {spec.name} calls itself.")
+    await run.hooks.call("before_agent")
+    if run.key is None:
+        intake.check_rows()
+    if (ending := run.progress.ending) and not run.options.approvals:
+        run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
+        return answers.stored_answer(run.first_spec.member(run.progress.agent), ending)
+    for reachable in spec.reachable():
+        await prepare_models(run, reachable, reachable.models)
+    try:
+        await start_duty(run)
+        intake.begin()
+        await run.commit()
+        return await take_turns(run)
+    finally:
+        await run.close_toolsets()
 
-    async def _keeping_failure(self, step: Awaitable[_Result]) -> _Result | None:
-        """Await a step, and keep its error for later. The first error is the run's, unless a cancel follows."""
-        try:
-            return await step
-        except (Exception, asyncio.CancelledError) as error:
-            if self._failure is None or not isinstance(error, Exception):
-                self._failure = error
-            return None
 
-    async def run_and_report(self) -> RunResult[Any]:
-        """Every after_agent hook is called, whatever has failed before it, since it may have a lock to release."""
-        run = self._run
-        answer = await self._keeping_failure(self._run_to_answer())
-        rows = await self._record_ending(answer) if self._intake.has_begun else run.record.rows(run.key)
-        if answer is None or self._failure:
-            answer = Answer(Ending("error" if isinstance(self._failure, Exception) else "cancelled"))
-        result = self._result(answer, rows)
-        if run.key is None:
-            run.record.end(result.history)
-        for middleware in run.hooks.table["after_agent"]:
-            run.hooks.context.error = self._failure
-            await self._keeping_failure(run.hooks.call_one(middleware, "after_agent", result))
-        if (failure := self._failure) is not None:
-            if isinstance(failure, AgentError):
-                failure.history, failure.new_items = result.history, result.new_items
-                failure.usage, failure.trace_id = result.usage, run.span.trace_id
-            run.span.set_turns(result.turns)
-            raise failure
-        run.span.finish(answer.ending.reason, answer.ending.text, result.turns)
-        return result
+async def _record_ending(run: Run, intake: Intake, answer: Answer | None, failure: _Failure) -> list[Item]:
+    """Close what must not stay open, and make the last commit. Returns the rows for the result."""
+    history = run.history
+    if answer is not None:
+        # A sub-agent stores no ending. After a crash it finds the same answer in its last response.
+        run.progress.ending = None if run.key else answer.ending
+    elif run.record.run_id is None:
+        # Nothing will go on from here, so the calls that do not wait are closed now.
+        history.repair_edits()
+        close_unfinished(run, [call for call in history.open_calls.values() if not run.record.is_paused(call)])
+    if run.hooks.any:
+        with failure:
+            await run.hooks.announce_items()
+    rows = run.record.rows(run.key)
+    if isinstance(failure.error, Exception):
+        # `rows` still has the message, for the error's history.
+        intake.take_back_message()
+    if run.record.is_saved:
+        with failure:
+            await (run.record.commit() if run.key else run.record.commit_last())
+    return rows
 
-    async def _run_to_answer(self) -> Answer:
-        run, spec = self._run, self._run.spec
-        if run.scope and run.scope.cancelled:
-            raise asyncio.CancelledError
-        if len(run.nest.meters) > MAX_DEPTH:
-            raise NestingError(f"Agents are nested more than {MAX_DEPTH} deep. Check whether {spec.name} calls itself.")
-        await run.hooks.call("before_agent")
-        if run.key is None:
-            self._intake.check_rows()
-        if (ending := run.progress.ending) and not run.options.approvals:
-            run.span.gave_stored_result(run.progress.trace_id, run.progress.span_id)
-            return answers.stored_answer(run.first_spec.member(run.progress.agent), ending)
-        for reachable in spec.reachable():
-            await prepare_models(run, reachable, reachable.models)
-        try:
-            await start_duty(run)
-            self._intake.begin()
-            await run.commit()
-            return await take_turns(run)
-        finally:
-            await run.close_toolsets()
 
-    async def _record_ending(self, answer: Answer | None) -> list[Item]:
-        """Close what must not stay open, and make the last commit. Returns the rows for the result."""
-        run, history, progress = self._run, self._run.history, self._run.progress
-        if answer is not None and self._failure is None:
-            # A sub-agent stores no ending. After a crash it finds the same answer in its last response.
-            progress.ending = None if run.key else answer.ending
-        elif run.record.run_id is None:
-            # Nothing will go on from here, so the calls that do not wait are closed now.
-            history.repair_edits()
-            close_unfinished(run, [call for call in history.open_calls.values() if not run.record.is_paused(call)])
-        if run.hooks.any:
-            await self._keeping_failure(run.tell_hooks())
-        rows = run.record.rows(run.key)
-        if isinstance(self._failure, Exception):
-            # `rows` still has the message, for the error's history.
-            self._intake.take_back_message()
-        if run.record.is_saved:
-            await self._keeping_failure(run.record.commit() if run.key else run.record.commit_last())
-        return rows
-
-    def _result(self, answer: Answer, rows: list[Item]) -> RunResult[Any]:
-        run, progress = self._run, self._run.progress
-        is_stored_result = not self._intake.has_begun and self._failure is None
-        if is_stored_result and run.history[-1].item_id != progress.last_item:
-            # The conversation has gone on since.
-            rows = through(rows, progress.last_item) or rows
-        return RunResult(
-            output=answer.output,
-            output_text=answer.ending.text,
-            finish_reason=answer.ending.reason,
-            agent=progress.agent or run.first_spec.name,
-            turns=progress.turn,
-            usage=progress.usage,
-            trace_id=progress.trace_id if is_stored_result else run.span.trace_id,
-            pending=pending_calls(rows) if answer.ending.reason == "approval" else [],
-            history=rows,
-            new_items=self._intake.new_items(rows),
-        )
+def _result(run: Run, intake: Intake, answer: Answer, rows: list[Item], *, is_stored: bool) -> RunResult[Any]:
+    """`is_stored` says that an earlier attempt gave the answer."""
+    progress = run.progress
+    if is_stored and run.history[-1].item_id != progress.last_item:
+        # The conversation has gone on since.
+        rows = through(rows, progress.last_item) or rows
+    return RunResult(
+        output=answer.output,
+        output_text=answer.ending.text,
+        finish_reason=answer.ending.reason,
+        agent=progress.agent or run.first_spec.name,
+        turns=progress.turn,
+        usage=progress.usage,
+        trace_id=progress.trace_id if is_stored else run.span.trace_id,
+        pending=pending_calls(rows) if answer.ending.reason == "approval" else [],
+        history=rows,
+        new_items=intake.new_items(rows),
+    )

@@ -53,6 +53,8 @@ class Record:
         self.failure: BaseException | None = None
         # Each store's way to save, with the changes that it has not taken yet.
         self._stores: list[tuple[Save, list[tuple[Key, Change]]]] = []
+        # Whether there is any.
+        self.is_saved = False
         # How many changes there have been, and how many of them every store has taken.
         self._changed = self._saved = 0
         self._saving = asyncio.Lock()
@@ -75,7 +77,8 @@ class Record:
             self.active = True
             return
         incoming = _repaired(split_rows(self.histories[None]))
-        self._stores, self.active = [(save, []) for save in saves], True
+        self._stores = [(save, []) for save in saves]
+        self.active, self.is_saved = True, bool(saves)
         stored = split_rows(self.stored or ()) if saves else {}
         for key in dict.fromkeys([*incoming, *stored]):
             history = self.histories.setdefault(key, History())
@@ -109,11 +112,6 @@ class Record:
             for call_id in list(history.open_calls):
                 self.drop(call_id)
             history.rewrite((), "loop")
-
-    @property
-    def is_saved(self) -> bool:
-        """Whether anything takes its commits."""
-        return bool(self._stores)
 
     def _note(self, key: Key, change: Change) -> None:
         for _, unsaved in self._stores:

@@ -1,7 +1,6 @@
 """One run: what it uses, what it has recorded, who hears of it, and where it stands among nested runs."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
@@ -85,8 +84,6 @@ class Run:
         self.hooks = Hooks(spec.hooks, may_join=bool(spec.team))
         # What models and the loop have worked out during this run, such as encoded messages.
         self.cache: dict[Any, Any] = {}
-        # New items that on_item hooks have yet to hear of.
-        self._unannounced: deque[Item] = deque()
         self._open_toolsets: AsyncExitStack | None = None
 
     def _join_nest(self) -> Nest:
@@ -135,23 +132,14 @@ class Run:
         if change.author == "hook":
             self.span.messages.record(change.joined, "added")
         if self.hooks.table["on_item"]:
-            self.announce(change.joined)
-
-    def announce(self, items: Sequence[Item]) -> None:
-        if self.hooks.table["on_item"]:
-            self._unannounced += items
+            self.hooks.note_items(change.joined)
 
     async def commit(self) -> None:
         """Store the changes so far, and then tell on_item hooks of the new items."""
-        await self.record.commit()
-        if self._unannounced:
-            await self.tell_hooks()
-
-    async def tell_hooks(self) -> None:
-        # Only those that are here now, since a hook may add more. A parallel call may take some meanwhile.
-        for _ in range(len(self._unannounced)):
-            if self._unannounced:
-                await self.hooks.call("on_item", _without_status(self._unannounced.popleft()))
+        if self.record.is_saved:
+            await self.record.commit()
+        if self.hooks.any:
+            await self.hooks.announce_items()
 
     def tool_context(self, call: ToolUse | None = None, report: Callable[[str], None] | None = None) -> RunContext[Any]:
         context = RunContext(
@@ -188,8 +176,3 @@ class Run:
         spent = isinstance(error, BudgetError) and any(meter.stopped_because for meter in self.nest.meters)
         ends_run = error is self.hooks.failure or error is self.record.failure
         return error if spent or ends_run or isinstance(error, NestingError | ScriptError) else None
-
-
-def _without_status(item: Item) -> Item:
-    """on_item hears of a call once, so a status that it stored would go stale."""
-    return item.replace(call_status=None) if isinstance(item, ToolUse) else item

@@ -42,6 +42,9 @@ class EventParser:
             self._pending.clear()
         complete, _, rest = received.rpartition(b"\n\n")
         self._pending += rest
+        if complete.startswith(b"data: ") and b"\n" not in complete:
+            # One event on one line, which is what most reads of a live stream hold.
+            return [complete.removeprefix(b"data: ")]
         events: list[bytes] = _DATA.findall(b"\n" + complete)
         has_multiline_event = b"\n" in b"".join(events)
         return list(map(_data_lines, events)) if has_multiline_event else events

@@ -1,5 +1,6 @@
 """Message spans, and how a model span refers to them so that a trace grows linearly."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -38,7 +39,8 @@ class MessageLog:
 
     def __init__(self, agent_span: Span, capture: bool, attributes: dict[str, Any]) -> None:
         self._attributes = attributes
-        self._agent_span = agent_span
+        # Weak, since that span holds this log. A cycle would leave both to the garbage collector.
+        self._agent_span: Span = weakref.proxy(agent_span)
         self.capture = capture
         self._by_item_id: dict[str, _Recorded] = {}
         # A hook may build an equal item afresh for every request.

@@ -61,7 +61,7 @@ class Span:
         self.diversion: Diversion | None = part_of.diversion if part_of else current_diversion.get()
         self.otel: trace.Span = trace.INVALID_SPAN
         self.error_type: str | None = None
-        self._truncated: list[str] = []
+        self._truncated: tuple[str, ...] = ()
         self._token: Token[Context] | None = None
         self._tracer: trace.Tracer | None = None
         self._is_watched = False
@@ -111,7 +111,7 @@ class Span:
             _length_limits[self._tracer] = len(kept)
             self.set_fitted(key, encoded, was_cut)
         elif was_cut:
-            self._truncated.append(key)
+            self._truncated += (key,)
             self.otel.set_attribute("spanwise.truncated", self._truncated)
 
     def fail(self, error: BaseException, error_type: str | None = None) -> None:
