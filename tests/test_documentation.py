@@ -201,7 +201,7 @@ def test_links_and_cited_tests_exist():
 
 
 def test_every_attribute_that_we_emit_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "sdk/spanwise/tracing").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "sdk/spanwise/tracing").glob("[!_]*.py"))
     names = set(re.findall(r'"((?:gen_ai|spanwise)\.[\w.]+)"', source)) - {"spanwise.tracing"}
     documented = (ROOT / "docs/trace-format.md").read_text()
     assert len(names) > 50 and not [name for name in names if f"`{name}`" not in documented]

@@ -1,5 +1,7 @@
 """An agent SDK in which the trace is the product."""
 
+from typing import TYPE_CHECKING
+
 from spanwise.agent import (
     Agent,
     AgentConfig,
@@ -14,7 +16,6 @@ from spanwise.agent import (
     RunStream,
     Supply,
 )
-from spanwise.commands.chat import cli
 from spanwise.errors import (
     AgentError,
     ApprovalError,
@@ -31,6 +32,7 @@ from spanwise.errors import (
     ToolError,
 )
 from spanwise.events import Event, add_stream_item, items_to_stream
+from spanwise.importing import on_first_use
 from spanwise.items import (
     Citation,
     ContextSummary,
@@ -49,33 +51,53 @@ from spanwise.items import (
     dump_history,
     load_history,
 )
-from spanwise.middleware import Compactor, Conversation, Transcript
 from spanwise.models import Model, RetryStrategy
-from spanwise.stores import DiskStore, MemoryStore, PostgresStore, RedisStore, Store
 from spanwise.tools import (
-    McpTools,
     ModelOutput,
     RunContext,
     Tool,
     ToolResult,
     Tools,
     external_tool,
-    file_tools,
     provider_tool,
-    task_tools,
     tool,
     web_search,
 )
-from spanwise.tracing import (
-    TraceEvent,
-    configure_tracing,
-    flush_tracing,
-    new_trace,
-    record_score,
-    register_global_tracer,
-    with_trace,
-)
 from spanwise.usage import Usage
+
+if TYPE_CHECKING:
+    from spanwise.commands.chat import cli
+    from spanwise.middleware import Compactor, Conversation, Transcript
+    from spanwise.stores import DiskStore, MemoryStore, PostgresStore, RedisStore, Store
+    from spanwise.tools import McpTools, file_tools, task_tools
+    from spanwise.tracing import (
+        TraceEvent,
+        configure_tracing,
+        flush_tracing,
+        new_trace,
+        record_score,
+        register_global_tracer,
+        with_trace,
+    )
+else:
+    __getattr__ = on_first_use(
+        __name__,
+        {
+            "spanwise.commands.chat": ["cli"],
+            "spanwise.middleware": ["Compactor", "Conversation", "Transcript"],
+            "spanwise.stores": ["DiskStore", "MemoryStore", "PostgresStore", "RedisStore", "Store"],
+            "spanwise.tools": ["McpTools", "file_tools", "task_tools"],
+            "spanwise.tracing": [
+                "TraceEvent",
+                "configure_tracing",
+                "flush_tracing",
+                "new_trace",
+                "record_score",
+                "register_global_tracer",
+                "with_trace",
+            ],
+        },
+    )
 
 __all__ = [
     "Agent",
@@ -154,3 +176,7 @@ __all__ = [
     "web_search",
     "with_trace",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

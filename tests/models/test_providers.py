@@ -226,11 +226,11 @@ def test_repeated_loops_leave_no_warning_and_litellm_stays_quiet(server, tmp_pat
     server.default = lambda request: Status(400) if "Fail" in request.text else "Hi."
     done = run_python(
         f"""
-        import asyncio, logging, sys
+        import asyncio, gc, logging, sys
         from spanwise import Agent, ModelError
         from spanwise.models import *
 
-        heavy = {{"litellm", "textual", "mcp", "fastapi", "grpc"}}
+        heavy = {{"litellm", "textual", "mcp", "fastapi", "grpc", "spanwise.stores", "spanwise.tracing.configure"}}
         assert not heavy & sys.modules.keys()
         logging.basicConfig(level=logging.INFO, stream=sys.stdout)
         logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -246,6 +246,7 @@ def test_repeated_loops_leave_no_warning_and_litellm_stays_quiet(server, tmp_pat
             except ModelError:
                 pass
             assert ("litellm" in sys.modules) == (factory is not chat_completions_model)
+        assert gc.isenabled() and "DiskStore" in dir(sys.modules["spanwise"])
         assert addresses == {{"127.0.0.1"}}, addresses
         """,
         tmp_path,

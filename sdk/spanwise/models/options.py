@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from spanwise.errors import ModelFailure
@@ -53,7 +52,9 @@ def check_options(options: Mapping[str, Any], *, own_names: Collection[str] = ()
     """Raise TypeError for a keyword that must not go into a request. `own_names` are the factory's further options."""
     factory_names = {_normalized(name): name for name in (*FACTORY_OPTIONS, *own_names)}
     for name in options:
-        if nearest := get_close_matches(_normalized(name), factory_names, n=1, cutoff=0.8):
+        import difflib
+
+        if nearest := difflib.get_close_matches(_normalized(name), factory_names, n=1, cutoff=0.8):
             raise TypeError(f"Unknown option {name}. Did you mean {factory_names[nearest[0]]}?")
     extra_body = options.get("extra_body") or {}
     if not isinstance(extra_body, Mapping):

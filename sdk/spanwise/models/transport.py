@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from spanwise.errors import ModelFailure
+from spanwise.importing import collector_paused
 from spanwise.models.failures import classify
 from spanwise.models.per_loop import PerLoop
 from spanwise.models.sse import EventParser
@@ -23,8 +24,13 @@ _loaded = False
 async def load() -> None:
     global _loaded
     if not _loaded:
-        await asyncio.to_thread(importlib.import_module, "aiohttp")
+        await asyncio.to_thread(_import_aiohttp)
         _loaded = True
+
+
+def _import_aiohttp() -> None:
+    with collector_paused():
+        importlib.import_module("aiohttp")
 
 
 def _new_session() -> "aiohttp.ClientSession":

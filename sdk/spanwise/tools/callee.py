@@ -3,22 +3,24 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
+
+from msgspec import Struct
 
 from spanwise.items import ToolDef, WaitsFor, parse_object, wire_name
-from spanwise.stores import Store
 from spanwise.tools.context import RunContext
 from spanwise.tools.quoted_json import unquote_json
 from spanwise.tools.typed import Enabled, Needs
+
+if TYPE_CHECKING:
+    from spanwise.stores import Store
 
 
 class Paused:
     """The outcome of a call that has begun, and now has calls of its own waiting."""
 
 
-@dataclass(frozen=True)
-class HandedOff:
+class HandedOff(Struct, frozen=True):
     """The outcome of a call that gives the conversation to the agent with this name."""
 
     agent: str
@@ -46,7 +48,7 @@ class Callee(ABC, Generic[Needs]):
     # The agent behind it, if it is a sub-agent.
     agent: Any = None
     # The store in which it keeps files or tasks that are private to a conversation, if any.
-    private_store: Store | None = None
+    private_store: "Store | None" = None
 
     @property
     def name(self) -> str:

@@ -1,6 +1,5 @@
 """Checks of the options that tools and toolsets share."""
 
-import difflib
 import inspect
 from collections.abc import Sequence
 
@@ -13,6 +12,8 @@ def require(is_valid: bool, owner: str, option: str, expected: str, value: objec
 
 def closest(name: str, known: Sequence[str], similarity: float) -> str | None:
     """The known name that this one may be a misspelling of. `similarity` is the least that counts, from 0 to 1."""
+    import difflib
+
     matches = difflib.get_close_matches(name, known, n=1, cutoff=similarity)
     return matches[0] if matches else None
 

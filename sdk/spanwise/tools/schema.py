@@ -6,16 +6,18 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
-from pydantic.json_schema import GenerateJsonSchema
-
+from spanwise.importing import collector_paused
 from spanwise.tools.context import RunContext
 from spanwise.tools.docstrings import split_docstring
 from spanwise.tools.quoted_json import unquote_json
 from spanwise.tools.signature import Signature
 
+with collector_paused():
+    from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
+    from pydantic.json_schema import GenerateJsonSchema
+
 _MAX_PROBLEMS = 10
-_ANY = TypeAdapter[Any](Any, config=ConfigDict(ser_json_inf_nan="constants"))
+_ANY = TypeAdapter[Any](Any, config=ConfigDict(ser_json_inf_nan="constants", defer_build=True))
 
 
 class _Untitled(GenerateJsonSchema):

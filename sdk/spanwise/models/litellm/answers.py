@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import platformdirs
 
 from spanwise.models.litellm import loader, questions
 from spanwise.models.litellm.questions import Json
@@ -107,6 +106,8 @@ def _unmasked(value: Any, texts: list[str]) -> Any:
 
 
 def _folder() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("SPANWISE_CACHE_DIR") or platformdirs.user_cache_dir("spanwise")) / "litellm"
 
 

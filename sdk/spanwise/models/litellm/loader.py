@@ -3,15 +3,15 @@
 If the application has imported litellm itself, none of its settings is touched.
 """
 
-import gc
 import importlib
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
+
+from spanwise.importing import collector_paused
 
 # Older versions know only these, which LITELLM_OFFLINE_MODE has since come to imply.
 OFFLINE_VARIABLES = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")
@@ -57,22 +57,6 @@ def _switches(module: Any, names: Iterable[str]) -> dict[str, bool]:
     return {name: settings[name] for name in names if isinstance(settings[name], bool) and not name.startswith("_")}
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The import makes so many objects that each pass of the collector over them stalls every thread."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():
-            # Moves them to the oldest generation without a pass.
-            gc.freeze()
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
-
-
 def _import() -> Any:
     global _imported_by_us, _as_imported
     _imported_by_us = True
@@ -81,7 +65,7 @@ def _import() -> Any:
             os.environ.setdefault(name, "true")
     # In any other mode it loads a .env file.
     os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
-    with _collector_paused():
+    with collector_paused():
         module: Any = importlib.import_module("litellm")
         module.suppress_debug_info = True
         if "LITELLM_LOG" not in os.environ:
