@@ -1,5 +1,6 @@
 """Every option and variable is followed or refused, never ignored."""
 
+import copy
 import os
 import signal
 import ssl
@@ -73,7 +74,7 @@ BAD_VARIABLES = [
 @pytest.fixture
 def nothing_changes():
     def state():
-        return trace.get_tracer_provider(), vars(content.settings).copy(), signal.getsignal(signal.SIGTERM)
+        return trace.get_tracer_provider(), copy.copy(content.settings), signal.getsignal(signal.SIGTERM)
 
     before = state()
     yield

@@ -1,7 +1,8 @@
 """A call's status: which changes there are, and what a run does with a call that it finds open. All of it is pure."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from spanwise.core.decisions import Approve, Decision
 from spanwise.items import CallStatus, ToolResultText, ToolUse, with_fields
@@ -56,8 +57,7 @@ def proposed(call: ToolUse) -> ToolUse:
     return with_fields(call, _PROPOSED)
 
 
-@dataclass(frozen=True, slots=True)
-class Situation:
+class Situation(Struct, frozen=True):
     """What is known about an open call, besides its status."""
 
     decision: Decision | None = None

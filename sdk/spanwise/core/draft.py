@@ -2,8 +2,9 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
+
+from msgspec import Struct
 
 from spanwise.core.partial_output import PartialReader
 from spanwise.core.repair import claim_id
@@ -17,8 +18,7 @@ _Text = OutputText | OutputReasoning
 _Finished = TypeVar("_Finished", bound=OutputItem)
 
 
-@dataclass(slots=True)
-class _Part:
+class _Part(Struct):
     """An item that has begun to arrive."""
 
     type: str
@@ -26,7 +26,7 @@ class _Part:
     span: Span | None
     span_id: str | None
     last_delta_at: int
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = []
     tool_use_id: str = ""
     name: str = ""
     # For a part that may be the structured answer.

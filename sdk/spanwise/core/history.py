@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, cast, overload
+
+from msgspec import Struct
 
 from spanwise.core import calls
 from spanwise.core.repair import last_response, repair_earlier_turns
@@ -264,8 +265,7 @@ class History(MutableSequence[Item]):
         return repr(self._items)
 
 
-@dataclass(slots=True)
-class _OpenTurn:
+class _OpenTurn(Struct):
     """Where the latest calls and their results are, so that closing one does not search the others."""
 
     positions: dict[str, int]

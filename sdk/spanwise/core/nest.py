@@ -1,8 +1,9 @@
 """What a run shares with the runs above it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from spanwise.conversation_ids import private_name
 from spanwise.core.budget import Meter
@@ -10,14 +11,13 @@ from spanwise.models.retry import RuledOut
 from spanwise.tools.serving import is_serving
 
 
-@dataclass
-class Nest:
+class Nest(Struct):
     # This run's meter, and then those of the runs above it.
-    meters: list[Meter] = field(default_factory=list)
-    attributes: dict[str, Any] = field(default_factory=dict)
+    meters: list[Meter] = []
+    attributes: dict[str, Any] = {}
     # The call ids in use, and the models that have failed for good. All the runs of one nest add to both.
-    taken_ids: dict[str, int] = field(default_factory=dict)
-    ruled_out: RuledOut = field(default_factory=dict)
+    taken_ids: dict[str, int] = {}
+    ruled_out: RuledOut = {}
     _owner: str | None = None
     # The name under which private files and tasks are kept. Use it only if the owner is known.
     private_to: str | None = None

@@ -1,8 +1,9 @@
 """Makes any list of items sendable: every call has a unique id, and its results come straight after its turn."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
+
+from msgspec import Struct
 
 from spanwise.core import calls
 from spanwise.items import Item, OutputItem, ResultItem, ToolUse
@@ -23,11 +24,10 @@ def claim_id(wanted: str, taken: dict[str, int]) -> str:
     return candidate
 
 
-@dataclass(eq=False, slots=True)
-class _Call:
+class _Call(Struct, eq=False):
     item: ToolUse
     turn: int
-    results: list[Item] = field(default_factory=list)
+    results: list[Item] = []
 
 
 def repair(

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from spanwise.core.budget import Meter
 from spanwise.core.history import Change, History
@@ -24,15 +26,14 @@ from spanwise.tools.context import without_owner
 from spanwise.tracing.run_spans import AgentSpan
 
 
-@dataclass
-class Scope:
+class Scope(Struct):
     """Where code is running: in one of a run's tool calls, or else in its hooks. A run that starts there nests."""
 
     run: "Run"
     call: ToolUse | None = None
     cancelled: bool = False
     # Runs on other threads' loops, which asyncio's own cancellation cannot reach.
-    remote_tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    remote_tasks: set[asyncio.Task[Any]] = set()
 
     def cancel(self) -> None:
         self.cancelled = True

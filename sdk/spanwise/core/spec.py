@@ -1,7 +1,6 @@
 """What one run uses, fixed when it starts."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
@@ -22,8 +21,7 @@ Instructions = str | Callable[[RunContext[Any]], str | Awaitable[str]] | None
 Validator = Callable[[RunContext[Any], Any], object]
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Struct, frozen=True):
     """What the caller chose for this run."""
 
     deps: Any = None
@@ -31,8 +29,8 @@ class Options:
     conversation_id: str | None = None
     run_id: str | None = None
     budget: Budget | None = None
-    approvals: Approvals = field(default_factory=dict)
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    approvals: Approvals = {}
+    attributes: Mapping[str, Any] = {}
 
 
 class Spec(Struct, frozen=True):

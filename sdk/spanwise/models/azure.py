@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from spanwise.models.endpoint import Address, Endpoint, first_set
 from spanwise.models.providers import AZURE

@@ -4,8 +4,10 @@ import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
+
+from msgspec import Struct
 
 from spanwise.errors import ModelFailure
 from spanwise.items import InputText, ToolDef, encodable, wire_name
@@ -27,8 +29,7 @@ _MAX_MESSAGE = 1000
 _REASONS_UNASKED = re.compile(r"\b(o\d|gpt-[5-9]|gemini-(2\.5|[3-9])|grok-[4-9]|claude-[a-z]+-[5-9])")
 
 
-@dataclass(frozen=True, repr=False)
-class Route:
+class Route(Struct, frozen=True):
     """A model as its factory put it together."""
 
     provider: Provider
@@ -46,9 +47,11 @@ class Route:
     prompt_caching: bool
     max_concurrency: int | None
 
+    # The usual one would show the headers and options, which may hold secrets.
+    __repr__ = object.__repr__
 
-@dataclass(frozen=True)
-class FittedRequest:
+
+class FittedRequest(Struct, frozen=True):
     """A request without its messages, in OpenAI's terms and fitted to one model."""
 
     parameters: Json

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from spanwise.errors import ModelFailure
 from spanwise.models import transport
@@ -26,8 +26,7 @@ from spanwise.usage import UNREPORTED
 _MAX_PLANS = 64
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(Struct, frozen=True):
     """All of a request but its key and messages. It depends only on the tools and settings, so runs share it."""
 
     url: str

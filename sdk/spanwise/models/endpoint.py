@@ -4,10 +4,11 @@ import base64
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
+
+from msgspec import Struct
 
 from spanwise.errors import ModelFailure
 from spanwise.models.providers import Provider
@@ -32,8 +33,7 @@ def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:
     return cleaned
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(Struct, frozen=True):
     """A base URL, taken apart."""
 
     origin: str

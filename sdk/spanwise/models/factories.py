@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from spanwise.models import providers
 from spanwise.models.authentication import ApiKey, KeySource

@@ -2,16 +2,16 @@
 
 import mimetypes
 import re
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from spanwise.errors import ModelFailure
 from spanwise.items import IMAGES_AND_PDF, TEXT_TYPES, File, FileItem, inline_bytes, media_type
 from spanwise.models.downloads import download
 
 
-@dataclass(frozen=True)
-class WireFile:
+class WireFile(Struct, frozen=True):
     form: Literal["image", "audio", "document"]
     kind: str
     # An https link, or a data URL.
@@ -26,8 +26,7 @@ class WireFile:
         return f"file{mimetypes.guess_extension(self.kind) or ''}"
 
 
-@dataclass(frozen=True)
-class FilePolicy:
+class FilePolicy(Struct, frozen=True):
     # Prefixes of the MIME types that the route takes. Text always passes.
     accepted: tuple[str, ...] = IMAGES_AND_PDF
     # Whether the provider fetches https images itself.

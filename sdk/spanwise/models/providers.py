@@ -1,8 +1,11 @@
 """How the providers differ, as data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from spanwise.items import IMAGES_AND_PDF
 
@@ -10,14 +13,13 @@ CHAT_FILES = (*IMAGES_AND_PDF, "audio/wav", "audio/x-wav", "audio/mpeg")
 _GEMINI_FILES = ("image/", "audio/", "video/", "application/pdf")
 
 
-@dataclass(frozen=True)
-class Provider:
+class Provider(Struct, frozen=True):
     # As in gen_ai.provider.name.
     name: str
     # Its name in litellm, which then maps its parameters.
     litellm_prefix: str = ""
     # The path of each wire format that it speaks. The first is used unless litellm chooses another.
-    paths: Mapping[str, str] = field(default_factory=lambda: {"chat": "chat/completions"})
+    paths: Mapping[str, str] = msgspec.field(default_factory=lambda: {"chat": "chat/completions"})
     default_url: str | None = None
     url_variables: tuple[str, ...] = ()
     key_variables: tuple[str, ...] = ()
@@ -28,11 +30,11 @@ class Provider:
     token_beta: str | None = None
     # With no key, any of these hands the model to litellm, which has more ways to sign in.
     sign_in_variables: tuple[str, ...] = ()
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = {}
     # Headers that environment variables give, by the header's name.
-    header_variables: Mapping[str, str] = field(default_factory=dict)
+    header_variables: Mapping[str, str] = {}
     # Added to every body. None takes a field out.
-    fields: Mapping[str, str | None] = field(default_factory=dict)
+    fields: Mapping[str, str | None] = {}
     # Who lists its models' prices and limits.
     listed_by: Literal["litellm", "openrouter"] | None = None
     # The column of litellm's table that says whether a model can be held to a JSON schema.
@@ -52,7 +54,7 @@ class Provider:
     # In US dollars, for a model that litellm's table gives no price for a search.
     search_price: float = 0
     # Parameters that it needs when a request has both our tools and its own.
-    for_mixed_tools: Mapping[str, Any] = field(default_factory=dict)
+    for_mixed_tools: Mapping[str, Any] = {}
 
 
 OPENAI = Provider(

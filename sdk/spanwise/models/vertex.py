@@ -5,10 +5,11 @@ import importlib
 import re
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from spanwise.errors import FailureKind, ModelFailure, import_extra
 from spanwise.items import parse_object

@@ -7,7 +7,8 @@ layout that is not recognised still reaches the model.
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 _HEADING = re.compile(r"((keyword|other) )?(args|arguments|parameters|params):?", re.IGNORECASE)
 _UNDERLINE = re.compile(r"-{3,}")
@@ -24,8 +25,7 @@ _WORD = re.compile(r"\w+")
 _FILLER_WORDS = {"optional", "required", "of", "or"}
 
 
-@dataclass
-class _Entry:
+class _Entry(Struct):
     names: list[str]
     type: str
     text: str

@@ -4,8 +4,10 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
+
+import msgspec
+from msgspec import Struct
 
 from spanwise.items import ToolDef, WaitsFor
 from spanwise.threads import resolved
@@ -60,11 +62,10 @@ async def for_run(toolset: Tools, context: RunContext[Any]) -> Tools:
     return toolset if choose is None else await resolved(choose(context))
 
 
-@dataclass
-class _Users:
+class _Users(Struct):
     """The runs that are using one toolset on one event loop."""
 
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = msgspec.field(default_factory=asyncio.Lock)
     count: int = 0
     is_open: bool = False
 

@@ -3,12 +3,12 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from spanwise.items import (
     FileItem,
@@ -38,8 +38,7 @@ _SHORTEST_STRING = 80
 Redact = Callable[[str], str]
 
 
-@dataclass
-class Settings:
+class Settings(Struct):
     capture: bool | None = None
     redact: Redact | None = None
 

@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
 from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
 
 from spanwise.items import Item, OutputText, ToolDef, encodable, with_fields
 from spanwise.tracing import content
@@ -16,8 +17,7 @@ Origin = Literal["input", "history", "model", "tool", "added"]
 _MAX_RANGES_LENGTH = 200
 
 
-@dataclass(slots=True)
-class _Recorded:
+class _Recorded(Struct):
     item: Item
     index: int
     message: dict[str, Any] | None

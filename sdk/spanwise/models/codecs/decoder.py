@@ -4,11 +4,11 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, ClassVar
 
 import msgspec
+from msgspec import Struct
 
 from spanwise.errors import ModelFailure
 from spanwise.events import Delta, DeltaOutputReasoning, DeltaOutputText, DeltaToolArguments, ToolUseStart
@@ -44,18 +44,17 @@ _ENDINGS: dict[FinishReason, str] = {
 _FAILED = r"error|abort|insufficient|malformed|unexpected|too_many|missing|cancel|^other$"
 
 
-@dataclass(slots=True)
-class Part:
+class Part(Struct):
     """One item of a response, as it arrives."""
 
     item_class: type[OutputItem]
     id: str = ""
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = []
     # What its issuer needs back.
-    state: Json = field(default_factory=dict)
+    state: Json = {}
     # The sources of a text, with the fields of `Citation`.
-    citations: list[Json] = field(default_factory=list)
+    citations: list[Json] = []
     # The first half of a character that a chunk ended in.
     half: str = ""
 

@@ -5,11 +5,11 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, ClassVar
 
 import msgspec
+from msgspec import Struct
 
 from spanwise.items import (
     ContextSummary,
@@ -41,8 +41,7 @@ _STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _MAX_DEPTH = 64
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(Struct, frozen=True):
     """What an encoder must know of one model."""
 
     model: str
@@ -56,26 +55,23 @@ class Dialect:
     effort: str | None = None
 
 
-@dataclass(slots=True)
-class CallResult:
+class CallResult(Struct):
     """Everything that answers one call."""
 
     call_id: str
-    content: list[Content] = field(default_factory=list)
+    content: list[Content] = []
     is_error: bool = False
 
 
-@dataclass(slots=True)
-class TurnPair:
+class TurnPair(Struct):
     """One turn of the model's, and the tool results and user input after it. The first pair has no `output`."""
 
-    output: list[OutputItem] = field(default_factory=list)
-    results: dict[str, CallResult] = field(default_factory=dict)
-    user_input: list[Content] = field(default_factory=list)
+    output: list[OutputItem] = []
+    results: dict[str, CallResult] = {}
+    user_input: list[Content] = []
 
 
-@dataclass(slots=True)
-class _EncodedStart:
+class _EncodedStart(Struct):
     """The start of a history, already encoded. It ends with a tool result or user input."""
 
     items: list[Item]
