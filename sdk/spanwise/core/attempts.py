@@ -1,7 +1,8 @@
 """One attempt: one request to one model, and one span."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from spanwise.core.channel import Channel
 from spanwise.core.clock import AttemptClock
@@ -16,7 +17,7 @@ from spanwise.tracing.run_spans import ModelSpan
 from spanwise.usage import UNREPORTED, Usage
 
 
-class AttemptDetails(NamedTuple):
+class AttemptDetails(Struct, gc=False):
     number: int
     reason: str
     # The outages for which the call has skipped other models.

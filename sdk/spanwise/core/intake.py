@@ -64,7 +64,7 @@ class Intake:
             # These copies have the ids of their spans.
             history.renew_last(new_message)
         run.hooks.note_items(new_message)
-        self._message_ids = {item.item_id for item in new_message}
+        self._message_ids = tuple(item.item_id for item in new_message)
         # With no new message and no call to settle, the run answers the message that a stopped run left.
         to_answer = new_message if new_message or history.open_calls else last_message
         progress.unanswered = tuple(item.item_id for item in to_answer)
@@ -77,7 +77,8 @@ class Intake:
         """Remove a new message that no model has answered. The caller will send it again, or another one."""
         history, progress = self._run.history, self._run.progress
         if progress.unanswered and self._message_ids:
-            history.rewrite([item for item in history if item.item_id not in self._message_ids], "loop")
+            message_ids = set(self._message_ids)
+            history.rewrite([item for item in history if item.item_id not in message_ids], "loop")
             progress.unanswered, progress.began_after = (), None
 
     def new_items(self, rows: list[Item]) -> list[Item]:

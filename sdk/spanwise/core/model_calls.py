@@ -94,7 +94,7 @@ async def _attempt_when_free(
             meter.start_call()
         actual = run.spec.substitute_model(model)
         first_token_timeout = plan.first_token_timeout(actual, request)
-        details = AttemptDetails(number, reason, plan.skipped.values(), first_token_timeout, slots is not None)
+        details = AttemptDetails(number, reason, tuple(plan.skipped.values()), first_token_timeout, slots is not None)
         response = await attempt(run, actual, request, details, streams=streams)
         state.health.answered()
         return response

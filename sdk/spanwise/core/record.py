@@ -4,7 +4,7 @@ import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from spanwise.core import calls
 from spanwise.core.history import Change, History
@@ -52,12 +52,15 @@ class Record:
         # What a failed commit raised. No tool or hook may absorb it.
         self.failure: BaseException | None = None
         # Each store's way to save, with the changes that it has not taken yet.
-        self._stores: list[tuple[Save, list[tuple[Key, Change]]]] = []
+        self._stores: Sequence[tuple[Save, list[tuple[Key, Change]]]] = ()
         # Whether there is any.
         self.is_saved = False
         # How many changes there have been, and how many of them every store has taken.
         self._changed = self._saved = 0
-        self._saving = asyncio.Lock()
+
+    @cached_property
+    def _saving(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     def restore(self, rows: Sequence[Item], progress: Mapping[Key, Progress] | None) -> None:
         self.histories[None].rewrite(rows, "caller")

@@ -78,11 +78,13 @@ class DirectModel(ProviderModel):
             plan, encoder = await self._plan(self._with_forced_call_in_words(request), address)
             body = await encoder.body(plan.envelope)
             headers = self._headers(key, address, [*plan.betas, *encoder.betas(body)])
-            decoder = encoder.decoder_class(encoder.origin())
+            decoder, data = encoder.decoder_class(encoder.origin()), _json(body)
+            # The garbage collector walks whatever a waiting run holds, and there may be hundreds of them.
+            del encoder, body
             decoder.joins_deltas = not request.is_watched
             if plan.sent_settings:
                 yield plan.sent_settings
-            reader = await transport.post(plan.url, plan.proxy, headers, _json(body))
+            reader = await transport.post(plan.url, plan.proxy, headers, data)
             try:
                 while not (decoder.ended or reader.at_end):
                     events = await reader.read()

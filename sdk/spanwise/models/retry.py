@@ -117,11 +117,17 @@ class AttemptPlan:
     ) -> None:
         self._strategy, self._state_of = strategy, state_of
         self._models, self._ruled_out = models, ruled_out
-        self._remaining = [model for model in models if id(model) not in ruled_out] * strategy.model_cycles
-        self.failures = [ruled_out[id(model)][1] for model in models if id(model) in ruled_out]
+        self._remaining: list[Model] = []
+        self.failures: list[ModelFailure] = []
+        for model in models:
+            if id(model) in ruled_out:
+                self.failures.append(ruled_out[id(model)][1])
+            else:
+                self._remaining.append(model)
+        self._remaining *= strategy.model_cycles
         # The outages for which models were passed over.
         self.skipped: dict[int, ModelFailure] = {}
-        self._last_resorts: list[Model] = []
+        self._last_resorts: tuple[Model, ...] = ()
         self._failed: dict[int, list[ModelFailure]] = {}
         self._next_model()
 
@@ -130,7 +136,7 @@ class AttemptPlan:
         self.model = self._remaining.pop(0) if self._remaining else None
         while self.model is None and self._last_resorts:
             # Every other model has failed, and a skipped one may be back. It gets one try.
-            model = self._last_resorts.pop(0)
+            model, self._last_resorts = self._last_resorts[0], self._last_resorts[1:]
             if not self._state_of(model).health.is_told_to_wait():
                 self.model, self._retries = model, self._strategy.same_model_retries
 
@@ -149,7 +155,7 @@ class AttemptPlan:
             return False
         if not own_failures and id(model) not in self.skipped:
             self.failures.append(outage)
-            self._last_resorts.append(model)
+            self._last_resorts += (model,)
         self.skipped[id(model)] = outage
         self._next_model()
         return True

@@ -46,7 +46,7 @@ class MessageLog:
         # A hook may build an equal item afresh for every request.
         self._by_value: dict[Item, _Recorded] = {}
         self._count = 0
-        self._last_request: tuple[str | None, list[int]] = (None, [])
+        self._last_request: tuple[str | None, Sequence[int]] = (None, ())
         self._definitions: dict[object, _Definition] = {}
 
     def start(self, item_type: str, origin: Origin, parent: Span, start_time: int | None = None) -> Span | None:
@@ -168,7 +168,7 @@ class MessageLog:
             span.otel.set_attribute(pointer, first_span_id)
 
 
-def _common_prefix_length(first: list[int], second: list[int]) -> int:
+def _common_prefix_length(first: Sequence[int], second: list[int]) -> int:
     leading_matches = takewhile(bool, map(eq, first, second))
     return sum(leading_matches)
 

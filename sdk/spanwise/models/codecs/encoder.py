@@ -71,7 +71,7 @@ class TurnPair(Struct):
     user_input: list[Content] = []
 
 
-class _EncodedStart(Struct):
+class _EncodedStart(Struct, gc=False):
     """The start of a history, already encoded. It ends with a tool result or user input."""
 
     items: list[Item]
