@@ -30,7 +30,7 @@ from spanwise.models import (
 )
 from spanwise.testing import ScriptedModel
 from tests.models.routes import KEY, make_model
-from tests.support.checks import results, run_python
+from tests.support.checks import collect, results, run_python
 from tests.support.server import Raw, Status, free_port
 from tests.support.wire import Answer, chat, encode
 
@@ -199,6 +199,18 @@ async def test_events_may_be_split_anywhere(size, server):
     data = text.encode() + chunk({}, "stop").rstrip()
     server.script(Raw([data[at : at + size] for at in range(0, len(data), size)]))
     assert (await Agent(make_model("chat_completions", server)).run("Hi")).output == "Olá ☀"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_the_trace_has_all_of_a_cut_answer_whether_or_not_a_stream_watches(server, spans, capture, streams):
+    deltas = [{"reasoning": "I "}, {"reasoning": "think."}, {"content": "It "}, {"content": "is "}, {"content": "so"}]
+    events = [f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n".encode() for delta in deltas]
+    server.script(Raw([b"".join(events)]))
+    agent = Agent(make_model("chat_completions", server), retry_strategy=RetryStrategy(same_model_retries=0))
+    with pytest.raises(ModelError):
+        await (collect(agent.stream("Hi")) if streams else agent.run("Hi"))
+    messages = [json.loads(span.attributes["spanwise.message.content"]) for span in spans.named("message output")]
+    assert [message["parts"][0]["content"] for message in messages] == ["I think.", "It is so"]
 
 
 async def test_connections_are_reused_and_proxy_variables_honoured(server, backup, monkeypatch):
