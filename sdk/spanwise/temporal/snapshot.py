@@ -69,11 +69,8 @@ class Snapshot:
         try:
             answered_by = agent.reachable_specs()[0].member(progress.agent)
             output = stored_answer(answered_by, progress.ending).output
-        except ValueError as problem:
-            error = OutputError(
-                "The run's answer does not fit this agent's output type. "
-                f"Read it with the same version of the agent as its worker had. {problem}"
-            )
+        except OutputError as problem:
+            error = OutputError(f"Read this run with the same version of the agent as its worker had. {problem}")
             error.history, error.new_items = self.history(), self.new_items()
             error.usage, error.trace_id = progress.usage, progress.trace_id
             raise error from None
