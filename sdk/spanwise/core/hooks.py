@@ -115,7 +115,7 @@ class Hooks:
     ) -> None:
         """Call it before the first hook. A run with none skips it, and so never builds their `context`."""
         self.context, self._raise_if_fatal, self._trace_failure = context, raise_if_fatal, trace_failure
-        # The middleware of agents that took over whose before_agent has let them.
+        # Specialists' middleware whose before_agent has passed. It is not called again at a second handoff.
         self._started: list[object] = []
         # New items that on_item hooks have yet to hear of.
         self._unannounced: deque[Item] = deque()

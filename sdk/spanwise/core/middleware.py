@@ -39,7 +39,7 @@ class Context:
 
     @property
     def is_handed_off(self) -> bool:
-        """Whether that agent has taken over from the one that began the run."""
+        """Whether the agent that is running has taken over, by a handoff, from the one that began the run."""
         return self._run.spec is not self._run.first_spec
 
     @property

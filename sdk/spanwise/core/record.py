@@ -53,7 +53,7 @@ class Record:
         self.failure: BaseException | None = None
         # Each store's way to save, with the changes that it has not taken yet.
         self._stores: Sequence[tuple[Save, list[tuple[Key, Change]]]] = ()
-        # Whether there is any.
+        # Whether any store takes its commits.
         self.is_saved = False
         # How many changes there have been, and how many of them every store has taken.
         self._changed = self._saved = 0
