@@ -9,7 +9,7 @@ from spanwise.models.codecs.decoder import DONE
 
 MAX_EVENT_BYTES = 32_000_000
 # From an event's first data line to its end.
-_DATA = re.compile(rb"\ndata: ?(.*+(?:\n.++)*+)")
+_DATA = re.compile(rb"\ndata: ?(.*(?:\n.+)*)")
 
 
 def event_too_large() -> ModelFailure:
